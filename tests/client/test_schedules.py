@@ -8,12 +8,15 @@ from datetime import UTC, date, datetime, timedelta, timezone
 from uuid import UUID
 
 import pytest
+from click.testing import CliRunner
 
 import sooner
+from sooner.cli.schedules import schedules
 from sooner.core.records import Selection, WorkerSpec
 from sooner.dispatch.dispatcher import Dispatcher
 from sooner.dispatch.services import scheduler
-from sooner.dispatch.services.scheduler import Scheduler
+from sooner.dispatch.services.scheduler import Scheduler, declared
+from sooner.insight.schedules import listed, statuses
 from sooner.scheduling.planner import Capacity
 from sooner.scheduling.policies import Settings
 from sooner.store import database_at
@@ -22,6 +25,7 @@ from sooner.store.engines.sqlite import space as sqlite_space
 from sooner.store.migrate import MIGRATIONS, migrate
 from sooner.testing import run_jobs
 from tests.servers import wait_for
+from tests.store.driver import Driver
 
 
 @pytest.fixture
@@ -69,6 +73,44 @@ def test_a_schedule_keeps_its_last_tick_and_job_however_it_was_made(app, digest)
     new_year = datetime(datetime.now(UTC).year, 1, 1, tzinfo=UTC).timestamp()
     assert [row.last_at for row in rows] == [new_year] * 2
     assert [each.name for each in app.schedules()] == ["acme"]
+
+
+def test_ticks_that_made_no_job_are_counted_as_missed(app, digest):
+    def missed():
+        [status] = statuses(app.store, listed(app.store))
+        return status.missed, status.overdue
+
+    app.schedule("acme", "@every 1000d", digest, args=("acme",))
+    pass_time(app, 4000)
+    assert missed() == (4, True)
+    assert (tick(app), missed()) == (1, (3, False))
+    app.on_enqueue(lambda job: 1 / 0)
+    app.store.db.query("UPDATE sooner.schedule SET last_at = last_at - 2000 * 86400.0")
+    app.store.db.query("UPDATE sooner.schedule SET missed_at = missed_at - 2000 * 86400.0")
+    for in_a_row in (1, 2):
+        pass_time(app, 1000)
+        assert (tick(app), missed()) == (1, (in_a_row, False))
+
+
+def test_a_run_that_is_asked_for_outlasts_a_restart_and_moves_no_tick(app, url):
+    def cli(*arguments):
+        return CliRunner().invoke(schedules, [*arguments, "--url", url])
+
+    app.cron("@yearly", name="sweep")(lambda: None)
+    spec = WorkerSpec("gone", tasks=("sweep",), code="one", schedules=tuple(declared(app)))
+    app.store.workers.register(spec, 0)
+    assert tick(app) == 0
+    assert cli("list", "--json").stdout.strip() == "[]"
+    [before] = json.loads(cli("list", "--all", "--json").stdout)
+    assert cli("run", before["name"]).exit_code == cli("run", before["name"]).exit_code == 0
+    assert (tick(app), tick(app)) == (1, 1)
+    Driver(app.store).drain()
+    [after] = json.loads(cli("list", "--all", "--json").stdout)
+    assert after["next_at"] == before["next_at"]
+    assert (after["state"], after["missed"]) == ("succeeded", 0)
+    assert app.store.jobs.count(Selection(schedule=after["name"])) == 1
+    assert "succeeded" in cli("list", "--all").stdout
+    assert "there is no schedule" in str(cli("run", "absent").exception)
 
 
 def test_a_declared_schedule_comes_back_after_a_restore_that_lacks_it(app):

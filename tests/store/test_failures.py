@@ -161,6 +161,7 @@ def test_messages_that_differ_only_in_particulars_have_one_cause(messages):
 
 def test_another_message_type_place_or_task_is_another_cause():
     forms = ("HTTP {}", "upstream returned {}", "{}", "[{}] refused", "failed with {}: no")
+    forms += ("it sent a {}", "unexpected {} from the bank", "Stripe {} error", "E{}")
     messages = [form.format(code) for form in forms for code in (404, 429, 500)]
     messages += ["PAYMENT_URL is not set", "card already charged", "exit status 1", "exit status 2"]
     messages += ["cannot reach https://pay.test/a", "cannot reach https://mail.test/a"]

@@ -7,6 +7,7 @@ from click.testing import CliRunner
 
 import sooner
 from sooner.cli.jobs import jobs
+from sooner.dispatch.services.scheduler import Scheduler
 from sooner.store.queries import flows, waiting
 from sooner.testing import run_jobs
 
@@ -111,3 +112,16 @@ def test_a_long_value_is_left_out_of_the_page_and_is_one_link_away(app, api, mon
     page = api.get("/job", params={"id": job.id}).text
     assert "too long to list" in page and "a long answer" not in page
     assert api.get("/value", params={"id": job.id, "part": "steps"}).json()[0]["value"] == read()
+
+
+def test_a_schedule_is_run_over_http_and_has_only_its_own_jobs(app, api, listed):
+    @app.task
+    def digest() -> None: ...
+
+    for name in ("acme", "zeta"):
+        app.schedule(name, "@yearly", digest)
+        api.call("schedules/run", name=name)
+    api.call("schedules/run", name="\0", expect=422)
+    Scheduler(app).work()
+    [zeta] = api.get("/v1/schedules?after=acme").json()
+    assert listed(schedule="zeta") == {zeta["last_job"]} and zeta["state"] == "ready"

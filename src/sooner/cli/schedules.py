@@ -1,12 +1,17 @@
-"""`sooner schedules`: list, set and remove the schedules that are kept in the store."""
+"""`sooner schedules`: list, set, remove and run schedules."""
 
+from datetime import UTC, datetime
 from typing import Any
 
 import click
 import msgspec
+from msgspec.structs import asdict
 
 from sooner.cli.common import json_option, print_json, print_table, with_store
 from sooner.client.app import App
+from sooner.client.schedules import Schedule
+from sooner.core import checks
+from sooner.insight.schedules import ScheduleStatus, listed, missed_ticks, statuses
 from sooner.store import Store
 
 
@@ -18,26 +23,57 @@ def _app(store: Store) -> App:
 
 @click.group()
 def schedules() -> None:
-    """List, set and remove stored schedules. Those declared with @app.cron are not included."""
+    """List and run schedules. Set and remove those that are not declared in code."""
 
 
 @schedules.command("list")
 @click.argument("prefix", default="")
 @click.option("--limit", type=click.IntRange(1), default=100, show_default=True)
+@click.option("--all", "everything", is_flag=True, help="Also those of @app.cron and @app.every.")
 @with_store
 @json_option
-def list_(store: Store, prefix: str, limit: int, as_json: bool) -> None:
-    """Show the schedules whose names start with PREFIX."""
-    found = _app(store).schedules(prefix, limit=limit + 1)
+def list_(store: Store, prefix: str, limit: int, everything: bool, as_json: bool) -> None:
+    """Show the schedules whose names start with PREFIX, with their last and next runs."""
+    rows = listed(store, checks.name(prefix, "PREFIX", empty=True), limit=limit + 1)
+    declared, stored = ([row for row in rows if row.declared == flag] for flag in (True, False))
+    rows = declared * everything + stored[:limit]
+    found = list(zip(statuses(store, rows), rows, strict=True))
     if as_json:
-        print_json(found[:limit])
+        print_json([asdict(Schedule.of(row, None)) | _dated(status) for status, row in found])
     elif found:
-        rows = [(s.name, s.expression, s.tz, s.task, f"{s.next_at:%F %T}") for s in found[:limit]]
-        print_table(("name", "when", "zone", "task", "next (UTC)"), rows, left=5, whole=1)
+        headers = "name", "when", "zone", "task", "next (UTC)", "last (UTC)", "outcome", "missed"
+        print_table(headers, [_cells(status) for status, _ in found], left=len(headers), whole=1)
     else:
         click.echo("No schedules.")
-    if len(found) > limit:
+    if stored[limit:]:
         click.echo("There are more: give a prefix, or raise --limit.", err=True)
+    if declared and not everything:
+        click.echo(f"--all also lists the {len(declared):,} declared in code.", err=True)
+
+
+def _dated(status: ScheduleStatus) -> dict[str, Any]:
+    fields = asdict(status)
+    times = (name for name in ("next_at", "last_at", "missed_at") if fields[name])
+    return fields | {name: datetime.fromtimestamp(fields[name], UTC) for name in times}
+
+
+def _cells(each: ScheduleStatus) -> tuple[str, ...]:
+    next_, last, gap = (
+        f"{datetime.fromtimestamp(at, UTC):%F %T}" if at else ""
+        for at in (each.next_at, each.last_at, each.missed_at)
+    )
+    missed = f"{missed_ticks(each.missed)} from {gap}" if each.missed else ""
+    runs = next_ + ", overdue" * each.overdue, last, each.state or "", missed
+    return each.name, each.expression, each.zone, each.task, *runs
+
+
+@schedules.command()
+@click.argument("name")
+@with_store
+def run(store: Store, name: str) -> None:
+    """Have a worker enqueue a schedule's job now. Its next tick stays as it is."""
+    store.schedules.run_now(name)
+    click.echo("A worker that has its task will enqueue the job.")
 
 
 @schedules.command("set")

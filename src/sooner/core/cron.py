@@ -1,7 +1,10 @@
 """When a cron expression, or an interval such as `@every 90s`, fires."""
 
+import math
 import re
+from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta, timezone
+from itertools import count, islice, takewhile
 from zoneinfo import ZoneInfo
 
 from cronsim import CronSim, CronSimError
@@ -24,6 +27,8 @@ _FIELD_SIZES = (7, 12, 31, 24, 60, 60)  # how many values each field has, from w
 
 class Cron:
     """A schedule's ticks. When the clocks change, a fixed time fires once, as in Debian's cron."""
+
+    MAX_COUNTED = 100
 
     def __init__(
         self, expression: str, tz: str | ZoneInfo | timezone = UTC, *, stored: bool = False
@@ -70,11 +75,19 @@ class Cron:
         return "UTC" if self.zone == UTC else f"{datetime.now(self.zone):%z}"
 
     def next_after(self, at: float) -> float:
+        return next(self._after(at))
+
+    def between(self, start: float, end: float) -> list[float]:
+        """Return the first MAX_COUNTED ticks that are not before `start`, and are before `end`."""
+        ticks = takewhile(lambda tick: tick < end, self._after(math.ceil(start) - 1))
+        return list(islice(ticks, self.MAX_COUNTED)) if start < end else []
+
+    def _after(self, at: float) -> Iterator[float]:
         if self._interval:  # counted from the epoch, so that all workers agree
-            return (at // self._interval + 1) * self._interval
+            return (number * self._interval for number in count(at // self._interval + 1))
         minutes = CronSim(self._minutes, datetime.fromtimestamp(at - 60, self.zone))
         ticks = (minute.timestamp() + second for minute in minutes for second in self._seconds)
-        return float(next(tick for tick in ticks if tick > at))
+        return (tick for tick in ticks if tick > at)
 
     def latest(self, after: float, now: float) -> float | None:
         """Return the last firing time later than `after` and no later than `now`, if any."""

@@ -10,6 +10,7 @@ from typing import get_args
 
 from msgspec import Struct
 
+from sooner.core.kinds import Kind
 from sooner.core.records import State
 from sooner.insight.causes import ADVICE, NOTABLE_WAIT, TABLE, Severity, Wording
 from sooner.insight.obstacles import Obstacle, no_workers, obstacle, worded
@@ -41,6 +42,7 @@ class Alert(Struct):
     jobs: int = 0  # how many jobs it concerns
     state: State | None = None  # the state of most of those jobs
     scope: dict[str, str] = {}  # the queue, task or tenant that they belong to
+    filters: list[dict[str, str]] = []  # for a limit: filters that list only jobs that it holds
 
 
 def alerts(seen: Snapshot, slowest: Mapping[str, float], needed: Mapping[str, int]) -> list[Alert]:
@@ -96,7 +98,25 @@ def _alert(seen: Snapshot, found: Obstacle, lines: list[Waiting]) -> Alert:
     summary = f"{found.headline[0].upper()}{found.headline[1:]}{_how_long(seen, lines)}."
     state = max(lines, key=lambda line: line.jobs).state if lines else None
     within = {scope: name} if scope else {}
-    return Alert(found.row.alert, severity, summary, found.advice, jobs_in(lines), state, within)
+    alert = Alert(found.row.alert, severity, summary, found.advice, jobs_in(lines), state, within)
+    alert.filters = _filters_for(seen, lines) if found.limit else []
+    return alert
+
+
+def _filters_for(seen: Snapshot, lines: list[Waiting]) -> list[dict[str, str]]:
+    """Find a few filters that list some of these ready jobs and no others, the most jobs first."""
+
+    def filters(kind: Kind) -> list[tuple[tuple[str, str], ...]]:
+        task, queue = ("task", kind.task), ("queue", kind.queue)
+        own = [(task, ("tenant", kind.tenant)), (task, queue, ("tenant", kind.tenant))]
+        return [(task,), (task, queue), *(own if kind.tenant else [])]
+
+    held, found = {line.kind for line in lines}, Counter[tuple[tuple[str, str], ...]]()
+    mixed = {each for line in seen.ready if line.kind not in held for each in filters(line.kind)}
+    for line in lines:
+        if widest := next((each for each in filters(line.kind) if each not in mixed), None):
+            found[widest] += line.jobs
+    return [dict(each) for each, _ in found.most_common(3)]
 
 
 def _on_workers(seen: Snapshot) -> Iterator[Alert]:

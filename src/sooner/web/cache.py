@@ -12,10 +12,10 @@ from msgspec import Struct, field
 from sooner import waits
 from sooner.client.app import App
 from sooner.core.limits import TaskLimits
+from sooner.insight.schedules import ScheduleStatus, listed, statuses
 from sooner.insight.status import Status, status
 from sooner.store import Store
 from sooner.store.fleet import counters
-from sooner.store.fleet.schedules import ScheduleRow
 from sooner.store.queries.browsing import Traffic, traffic
 
 T = TypeVar("T")
@@ -55,9 +55,9 @@ class StoreCache:
     async def limits(self) -> TaskLimits:
         return await self._read("limits", lambda store: store.workers.limits())
 
-    async def schedules(self, most: int) -> list[ScheduleRow]:
+    async def schedules(self, most: int) -> list[ScheduleStatus]:
         return await self._read(
-            ("schedules", most), lambda store: store.schedules.page("", "", most)
+            ("schedules", most), lambda store: statuses(store, listed(store, limit=most)[:most])
         )
 
     async def ping(self) -> None:

@@ -5,10 +5,12 @@ import pytest
 from playwright.sync_api import expect
 
 import sooner
+from sooner.core.limits import LimitRule
 from sooner.core.records import Selection
+from sooner.dispatch.services.scheduler import Scheduler, declared
 from sooner.errors import StoreUnavailable
 from sooner.testing import run_jobs
-from tests.web.staging import fail, fleet, later, press
+from tests.web.staging import fail, fleet, later, press, update
 
 
 def test_deleting_the_404s_names_them_and_leaves_the_429s(app, page, visit):
@@ -142,3 +144,45 @@ def test_a_pause_keeps_its_page_and_its_focus_and_pages_speak_plainly(app, page,
     running = visit("workers").locator("#running")
     expect(running).to_contain_text("On box-1")
     expect(running).to_contain_text("similar calls, group 163")
+
+
+def test_a_schedule_shows_its_last_run_and_missed_ticks_and_can_be_run_now(app, page, visit):
+    @app.cron("@yearly", name="report", retries=0)
+    def report() -> None:
+        raise OSError("no paper")
+
+    report.enqueue()
+    fleet(app.store, tasks=("report",), code="one", schedules=tuple(declared(app)))
+    scheduler = Scheduler(app)
+    scheduler.work()
+    visit()
+    page.get_by_role("navigation", name="Pages").get_by_role("link", name="Schedules").click()
+    row = page.locator("tbody tr")
+    expect(row).to_contain_text("never")
+    press(row, "Run now")
+    expect(page.get_by_role("status")).to_contain_text("will enqueue the job")
+    scheduler.work()
+    run_jobs(app)
+    update(page)
+    expect(row).to_contain_text("failed")
+    expect(row).not_to_contain_text("Missed")
+
+    app.store.db.query("UPDATE sooner.schedule SET next_at = next_at - 3.1 * 366 * 86400")
+    update(page)
+    expect(row).to_contain_text("overdue")
+    expect(row).to_contain_text("Missed 3 ticks")
+    row.get_by_role("link", name="report").click()
+    expect(page.locator("tbody .subject")).to_contain_text(["no paper"])
+    assert page.locator("tbody tr").count() == 1
+
+
+def test_a_limit_links_only_to_the_jobs_that_it_holds(app, page, visit):
+    rule = LimitRule("crm", concurrency=5, per_tenant=True)
+    driver = fleet(app.store, slots=1, limits={"work": (rule,)})
+    driver.start("running")
+    for id_, tenant in (("held", "big"), ("queued", "small")):
+        driver.add(id_, tenant=tenant)
+    app.store.limits.hold("crm", 3600, "big")
+    later(driver, 5)
+    visit().get_by_role("link", name="See the jobs of work, big").click()
+    expect(page.locator("tbody .tag")).to_have_text(["big"])

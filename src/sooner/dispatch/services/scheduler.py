@@ -79,15 +79,17 @@ class Scheduler(Service):
         for row in rows:
             new = row._replace(next_at=max(row.next_at, now + UNREADABLE_SECONDS))
             try:
-                due_at, next_at = _ticks(row.expression, row.zone, row.next_at, now)
-                new = row._replace(next_at=next_at)
+                missed, due_at, next_at = _ticks(row.expression, row.zone, row.next_at, now)
+                new = row._replace(next_at=next_at).having_missed(missed)
                 if due_at is not None:
                     jobs += self._app.tasks[row.task].pack_stored(row.payload, row.options).jobs
+                    jobs[-1].schedule = row.title
                     new = new._replace(last_at=due_at, last_job=jobs[-1].id)
             except StoreError:
                 raise
             except BaseException as error:  # from the task's own functions, or an on_enqueue hook
-                skipped.append((row.name.strip(), error))
+                skipped.append((row.title, error))
+                new = new.having_missed([row.next_at])
             advanced.append(new)
         self._app.store.enqueue(jobs, only_if=partial(advance, rows=advanced))
         if skipped:
@@ -111,8 +113,10 @@ def _prefix(task: str) -> str:
 
 
 @lru_cache(BATCH)  # many schedules share their times
-def _ticks(expression: str, zone: str, next_at: float, now: float) -> tuple[float | None, float]:
-    """Return the scheduled time (tick) to enqueue a job for now, if any, and the next tick.
+def _ticks(
+    expression: str, zone: str, next_at: float, now: float
+) -> tuple[list[float], float | None, float]:
+    """Return the ticks that were missed, the one to enqueue a job for now, if any, and the next.
 
     One job makes up for all the ticks that were missed. If the clock is set back past a schedule's
     last tick, that tick does not fire again. If it is set back past several, they all fire again,
@@ -121,5 +125,6 @@ def _ticks(expression: str, zone: str, next_at: float, now: float) -> tuple[floa
     cron = Cron(expression, zone, stored=True)
     first = cron.next_after(now)
     if next_at <= now:
-        return cron.latest(next_at, now) or next_at, first
-    return None, first if cron.next_after(first) < next_at else next_at
+        due_at = cron.latest(next_at, now) or next_at
+        return cron.between(next_at, due_at), due_at, first
+    return [], None, first if cron.next_after(first) < next_at else next_at

@@ -7,10 +7,12 @@ declares, and only workers with the same declaration tick one of those.
 import secrets
 import sys
 from collections.abc import Callable, Collection, Sequence
+from operator import attrgetter
 from typing import NamedTuple
 
 from msgspec import json
 
+from sooner.errors import InvalidInput
 from sooner.store.engines.database import Session, StorePart
 
 
@@ -27,6 +29,19 @@ class ScheduleRow(NamedTuple):
     last_at: float | None = None  # the last tick that made a job
     last_job: str | None = None  # that job's id
     declared: bool = False  # by `@app.cron` or `@app.every`
+    missed: int = 0  # how many ticks made no job, in the latest run of such ticks
+    missed_at: float | None = None  # the first of them
+
+    @property
+    def title(self) -> str:
+        """The name that operators and its jobs know it by. A declared one's begins with a tab."""
+        return self.name.removeprefix("\t")
+
+    def having_missed(self, ticks: Sequence[float]) -> "ScheduleRow":
+        """Note ticks that made no job. They add to the last such, if no job was made in between."""
+        if self.missed_at and self.missed_at > (self.last_at or 0):
+            return self._replace(missed=self.missed + len(ticks))
+        return self._replace(missed=len(ticks), missed_at=ticks[0]) if ticks else self
 
 
 class Overtaken(Exception):
@@ -36,22 +51,27 @@ class Overtaken(Exception):
 _COLUMNS = ", ".join(ScheduleRow._fields)
 _SELECT = f"SELECT {_COLUMNS} FROM sooner.schedule"
 # Programs save their schedules at each start. If the expression and the zone are unchanged, keep
-# the stored `next_at`, unless it is earlier than `:not_before`.
+# the stored `next_at`, unless it is no later than `:since`.
 _SAVE = f"""
     INSERT INTO sooner.schedule ({_COLUMNS}) VALUES (
         :name, :expression, :zone, :task, :payload, :options, :next_at, :version,
-        {{now}}, NULL, NULL, :declared
+        {{now}}, NULL, NULL, :declared, 0, NULL
     )
     ON CONFLICT (name) DO UPDATE SET
         next_at = CASE
             WHEN schedule.expression = excluded.expression AND schedule.zone = excluded.zone
-                AND schedule.next_at >= :not_before
+                AND schedule.next_at > :since
             THEN schedule.next_at ELSE excluded.next_at
         END,
         expression = excluded.expression, zone = excluded.zone, task = excluded.task,
         payload = excluded.payload, options = excluded.options, version = excluded.version
 """
 _REMOVE = "DELETE FROM sooner.schedule WHERE name = :name RETURNING 1"
+_RUN_NOW = """
+    UPDATE sooner.schedule
+    SET next_at = CASE WHEN next_at > {now} THEN {now} ELSE next_at END, version = version + 1
+    WHERE name = :name RETURNING 1
+"""
 _PAGE = f"""
     {_SELECT} WHERE name >= :prefix AND name < :beyond AND name > :after AND declared = :declared
     ORDER BY name LIMIT :limit
@@ -78,8 +98,11 @@ _NEXT_TICKS = """
 _ADVANCE = """
     UPDATE sooner.schedule
     SET next_at = new.next_at, last_at = new.last_at, last_job = new.last_job,
-        version = new.version + 1, set_at = {now}
-    FROM {rows name TEXT, version BIGINT, next_at FLOAT, last_at FLOAT, last_job TEXT} AS new
+        missed = new.missed, missed_at = new.missed_at, version = new.version + 1, set_at = {now}
+    FROM {rows
+        name TEXT, version BIGINT, next_at FLOAT, last_at FLOAT, last_job TEXT,
+        missed INTEGER, missed_at FLOAT
+    } AS new
     WHERE schedule.name {is new.name} AND schedule.version = new.version
     RETURNING 1
 """
@@ -92,12 +115,24 @@ class Schedules(StorePart):
         """Create or replace a schedule. With `since`, skip any run that was due by that time."""
         with self._db.session() as session:
             now = session.now()
-            next_at = next_after(now if since is None else min(since, now))
-            row = row._replace(next_at=next_at, version=secrets.randbits(52))
-            session.query(_SAVE, **row._asdict(), not_before=0.0 if since is None else next_at)
+            start = now if since is None else min(since, now)
+            row = row._replace(next_at=next_after(start), version=secrets.randbits(52))
+            session.query(_SAVE, **row._asdict(), since=0.0 if since is None else start)
 
     def remove(self, name: str) -> bool:
         return bool(self._db.query(_REMOVE, name=name))
+
+    def run_now(self, title: str) -> None:
+        """Make a schedule due, so that a worker builds its job just as it does for a tick."""
+        name = f"\t{title}" if f"\t{title}" in self.current() else title
+        if not (title.isprintable() and self._db.query(_RUN_NOW, name=name)):
+            raise InvalidInput(
+                f"there is no schedule {title!r:.300}: one that is declared in code"
+                " is known once a worker has started with it"
+            )
+
+    def named(self, names: Collection[str]) -> list[ScheduleRow]:
+        return sorted(map(ScheduleRow._make, self._db.query(_NAMED, names=list(names))))
 
     def current(self) -> set[str]:
         """Name the schedules that the deployed code declares. Others' rows stay for a rollback.
@@ -141,7 +176,8 @@ class Schedules(StorePart):
 
 def advance(session: Session, rows: Sequence[ScheduleRow]) -> bool:
     """Save when each schedule last fired and next fires. Raise if one changed since it was read."""
-    new = sorted((row.name, row.version, row.next_at, row.last_at, row.last_job) for row in rows)
+    fields = attrgetter("name", "version", "next_at", "last_at", "last_job", "missed", "missed_at")
+    new = sorted(map(fields, rows))
     if len(session.query(_ADVANCE, rows=new)) < len(new):
         raise Overtaken
     return True

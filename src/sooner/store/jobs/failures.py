@@ -40,9 +40,11 @@ _STATUS = "|".join(str(status.value) for status in HTTPStatus if status >= 300)
 # These parts of a message tell causes apart, though they look like ids.
 _KEPT = (
     r"(?i:status|code|errno|error|signal|port|sqlstate)\W{1,4}[A-Z]{0,2}\d{1,5}\b",
-    rf"(?i:http\S{{0,4}}|response|got|gave|with|said|is|was|[a-z]+ed):? (?:{_STATUS})\b",
+    rf"(?i:http\S{{0,4}}|response|server|upstream|api):? (?:{_STATUS})\b",
+    rf"(?:got|gave|said|with|is|was|a|[a-z]+ed) (?:{_STATUS})\b",
     rf"(?<![_.,#/-])(?<!\w )(?:{_STATUS})(?![\w-]|[.,]\d)",  # "(404)", but not "order 404"
-    rf"(?:{_STATUS}) [A-Z][A-Za-z]",  # 404 Not Found
+    rf"(?:{_STATUS}) (?:[A-Z][A-Za-z]|error|response|status|from)",  # 404 Not Found
+    r"(?:^|(?<=: ))[A-Z]{1,4}\d{2,5}\b",  # a message that begins with a code, such as E101
     r"""(?<=['"])[A-Za-z_]+\d\d?(?=['"])""",  # a key or a column, such as 'address2'
     r"[a-z]+://[\w.:@-]+",  # a URL, up to its path
 )
@@ -99,9 +101,7 @@ def inner_errors(error: Failure) -> list[str]:
 def gist(message: str) -> str:
     """Return a message with its ids, numbers, paths and addresses replaced by `*`."""
     masked = _PARTICULAR.sub(lambda match: match["kept"] or f"{match['before'] or ''}*", message)
-    return re.sub(
-        r"\*(?:[\s,:.'\"_-]*\*)+", "*", masked
-    )  # so that lists of any length look the same
+    return re.sub(r"\*(?:[\s,:.'\"_-]*\*)+", "*", masked)  # lists of any length look the same
 
 
 def cause_of(task: str, error: Failure | None) -> int:

@@ -168,10 +168,11 @@ def _ranges(
     first, before = stored.start, min(before or stored.stop, stored.stop)
     states = selection.states or (("blocked", "scheduled") if selection.waiting_for else ())
     narrowest = Selection(ids=selection.ids, flow=selection.flow, schedule=selection.schedule)
-    for by_index in (each for each in (narrowest, Selection(states=states)) if each != Selection()):
-        indexed, parameters = where(by_index)
-        sql = f"SELECT seq FROM sooner.job WHERE {indexed} LIMIT {FEW}"
-        if len(seqs := session.column(sql, **parameters)) < FEW:
+    # One statement for several states could use none of their indexes.
+    by_state = [Selection(states=(state,)) for state in states]
+    for parts in filter(None, ([narrowest] if narrowest != Selection() else [], by_state)):
+        seqs = [seq for part in parts for seq in _first_few(session, part)]
+        if len(seqs) < FEW:
             yield "seq {in :seqs BIGINT}", {"seqs": [s for s in seqs if s < before]}, None
             return
     length = 100
@@ -182,6 +183,11 @@ def _ranges(
         # A row may hold a megabyte, so the ranges grow only while they are quick to search.
         quick = time.monotonic() - began < SEARCH_SECONDS / 8
         before, length = low, min(2 * length, 20_000) if quick else max(100, length // 2)
+
+
+def _first_few(session: Session, selection: Selection) -> list[int]:
+    condition, parameters = where(selection)
+    return session.column(f"SELECT seq FROM sooner.job WHERE {condition} LIMIT {FEW}", **parameters)
 
 
 def listings(session: Session, seqs: list[int]) -> list[Listing]:

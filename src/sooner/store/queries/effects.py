@@ -28,10 +28,10 @@ _CHILD = "SELECT 1 FROM sooner.job WHERE seq = child"
 _EDGES = f"FROM sooner.dependency WHERE parent {{in SELECT seq {_CHOSEN}}}"
 _DEPENDENTS = f"""
     WITH RECURSIVE reached (seq) AS (
-        SELECT child {_EDGES} AND strict AND EXISTS ({_CHILD} AND %(reaches)s)
+        SELECT child {_EDGES} AND %(edge)s AND EXISTS ({_CHILD} AND %(reaches)s)
         UNION
         SELECT child FROM reached JOIN sooner.dependency ON parent {{is reached.seq}}
-        WHERE strict AND EXISTS ({_CHILD} AND %(reaches)s)
+        WHERE %(edge)s AND EXISTS ({_CHILD} AND %(reaches)s)
     )
     SELECT id FROM sooner.job WHERE seq {{in SELECT seq FROM reached}} AND {_OTHER}
 """
@@ -44,15 +44,6 @@ _RELEASED = f"""
     SELECT count(DISTINCT child) {_EDGES} AND NOT strict AND position >= 0
         AND EXISTS ({_CHILD} AND finished_at IS NULL AND {_OTHER})
 """
-_FAILED_FLOWS = f"""
-    WITH RECURSIVE reached (seq) AS (
-        SELECT child {_EDGES} AND position < 0 AND EXISTS ({_CHILD} AND {{filter state = 'failed'}})
-        UNION
-        SELECT child FROM reached JOIN sooner.dependency ON parent {{is reached.seq}}
-        WHERE position < 0 AND EXISTS ({_CHILD} AND {{filter state = 'failed'}})
-    )
-    SELECT id FROM sooner.job WHERE seq {{in SELECT seq FROM reached}} AND {_OTHER}
-"""
 _ANY_LINK = """
     SELECT {any child FROM sooner.dependency}
         OR {any folded_into FROM sooner.job WHERE folded_into IS NOT NULL}
@@ -64,13 +55,9 @@ class Effect(Struct):
     dependent_ids: list[str]  # Other jobs that a cancel would end too, or that a failure has ended.
     running: int = 0  # This many of a cancel's jobs end only once they have stopped or cleaned up.
     released: int = 0  # A cancel frees this many dependents that run however their parents end.
-    members: int = (
-        0  # A retry also retries this many children of its flows. A restart cancels them.
-    )
+    members: int = 0  # This many of its flows' children are retried, or cancelled by a restart.
     needed: int = 0  # A delete leaves out this many selected jobs, which others still need.
-    flow_ids: list[
-        str
-    ] = []  # Failed flows that a retry's jobs belong to, and that it leaves failed.
+    flow_ids: list[str] = []  # The failed parent flows that a retry leaves failed.
 
     @property
     def dependents(self) -> int:
@@ -84,6 +71,7 @@ def effect_of(session: Session, action: Action, selection: Selection) -> Effect:
         "applies": _APPLIES_TO["cancel" if action == "restart" else action],  # to flows' children
         # The dependents that are affected: those a cancel would end, or that a failure has ended.
         "reaches": "finished_at IS NULL" if action == "cancel" else _BY_PARENT,
+        "edge": "strict",
     }
 
     def ask(sql: str, **more: object) -> list[Any]:
@@ -105,7 +93,8 @@ def effect_of(session: Session, action: Action, selection: Selection) -> Effect:
     generations = joins.descendants(session, flows, to_retry=action == "retry")
     members = ask(_MEMBERS, seqs=list(chain.from_iterable(generations)))
     if action != "cancel":
-        effect.members, effect.flow_ids = len(members), ask(_FAILED_FLOWS)
+        parts |= {"edge": "position < 0", "reaches": "{filter state = 'failed'}"}  # parent flows
+        effect.members, effect.flow_ids = len(members), ask(_DEPENDENTS)
     else:
         effect.dependent_ids = list(dict.fromkeys(effect.dependent_ids + members))
         [effect.released] = ask(_RELEASED)

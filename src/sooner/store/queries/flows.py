@@ -83,9 +83,9 @@ _OF_KEYS = f"""
     SELECT {COLUMNS.replace("result", _UNLESS_LONG.format("result"))} FROM sooner.journal
     WHERE job = :seq AND key {{in :keys TEXT}}
 """
-_OF_FLOW = (
-    "FROM sooner.dependency JOIN sooner.job ON seq {is parent} WHERE child = :seq AND position < 0"
-)
+_OF_FLOW = """
+    FROM sooner.dependency JOIN sooner.job ON seq {is parent} WHERE child = :seq AND position < 0
+"""
 _CHILDREN = f"SELECT id, task, state {_OF_FLOW}"
 _BY_STATE = f"SELECT state, count(*) {_OF_FLOW} GROUP BY state"
 _TOOK = "coalesce(finished_at, {now}) - coalesce(flow_since, started_at)"
@@ -245,9 +245,8 @@ def first_unread(
         return [], 0
     state, found = _unread(_run(session, seq)), []
     sql = _MESSAGES % _UNLESS_LONG.format("value") + " LIMIT :limit"
-    for name, sent_at, text in session.query(
-        sql, seq=seq, limit=limit, most=MAX_LISTED if decode else 0
-    ):
+    most = MAX_LISTED if decode else 0
+    for name, sent_at, text in session.query(sql, seq=seq, limit=limit, most=most):
         value = decode and (decode(text.encode()) if text else TOO_LONG)
         found.append(Step(None, "message", name, state, sent_at, value=value))
     return found, total

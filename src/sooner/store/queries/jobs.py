@@ -159,6 +159,10 @@ class Jobs(StorePart):
         with self._db.session() as session, session.group(durable=False):
             return set(session.column(_AWAIT, ids=list(ids)))
 
+    def states(self, ids: Collection[str]) -> dict[str, State]:
+        sql = "SELECT id, state FROM sooner.job WHERE id {in :ids TEXT}"
+        return self._db.mapping(sql, ids=list(ids))
+
     def unfinished(self, ids: Collection[str]) -> set[str]:
         sql = "SELECT id FROM sooner.job WHERE id {in :ids TEXT} AND finished_at IS NULL"
         return set(self._db.column(sql, ids=list(ids)))
@@ -174,9 +178,11 @@ def where(selection: Selection) -> tuple[str, dict[str, Any]]:
     if selection.states:
         if unknown := set(selection.states) - set(STATES):
             raise InvalidInput(f"no such state {unknown.pop()!r}: choose from {', '.join(STATES)}")
-        # The states are spelled out, so that the planner can see which partial index fits.
+        # The states are spelled out, so that the planner can see which partial index fits. It
+        # must not, if another index finds far fewer jobs.
         states = " OR ".join(f"state = '{state}'" for state in selection.states)
-        conditions.append(f"({states})")
+        few = selection.ids is not None or selection.flow or selection.schedule
+        conditions.append(f"{{filter {states}}}" if few else f"({states})")
         if set(selection.states) <= set(FINAL_STATES):
             conditions.append("finished_at IS NOT NULL")
     if (tenant := selection.tenant) is not None and _storable([tenant]):

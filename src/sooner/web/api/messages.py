@@ -152,6 +152,10 @@ class Message(_Request):
     value: Raw = field(default_factory=lambda: Raw(b"null"))
 
 
+class ScheduleName(_Request):
+    name: str
+
+
 class SlotsNeeded(Struct):
     slots: int
     queues: dict[str, int]

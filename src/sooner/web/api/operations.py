@@ -23,6 +23,7 @@ from sooner.core.records import FINAL_STATES, JobRecord, Selection, State
 from sooner.errors import InvalidInput
 from sooner.insight.forecast import forecasts
 from sooner.insight.forecast.forecasts import USUAL_WAIT
+from sooner.insight.schedules import ScheduleStatus, listed, statuses
 from sooner.insight.status import Status
 from sooner.store.queries import flows
 from sooner.store.queries.effects import effect_of
@@ -93,6 +94,8 @@ class Api:
             Operation("GET", "/v1/jobs/{id}", self.get, (404,)),
             Operation("GET", "/v1/why/{id}", self.why, (404,)),
             Operation("GET", "/v1/forecast/{id}", self.forecast, (404,)),
+            Operation("GET", "/v1/schedules", self.schedules),
+            Operation("POST", "/v1/schedules/run", self.run_schedule),
             Operation("GET", "/v1/waiting", self.waiting),
             Operation("GET", "/v1/status", self.status),
             Operation("GET", "/v1/slots", self.slots),
@@ -206,6 +209,16 @@ class Api:
         """Count the suspended flows by their task and by what they wait for."""
         with self._app.store.db.session() as session:
             return waiting_flows(session)
+
+    def schedules(self, after: str = "", limit: _Count = 100) -> list[ScheduleStatus]:
+        """List the stored schedules by name. The first page begins with those declared in code."""
+        store = self._app.store
+        return statuses(store, listed(store, "", checks.name(after, "after", empty=True), limit))
+
+    def run_schedule(self, body: messages.ScheduleName) -> messages.ScheduleName:
+        """Have a worker enqueue a schedule's job now. The schedule's next tick stays as it is."""
+        self._app.store.schedules.run_now(body.name)
+        return body
 
     def cancel_many(self, body: messages.JobFilter) -> messages.Cancelled:
         """Cancel the jobs of a tenant, a task or a queue."""

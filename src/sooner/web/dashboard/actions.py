@@ -34,7 +34,7 @@ _WHY_LEFT = {
 }
 _RESTART = "Stored results and unread messages are dropped, and every step runs again."
 _FLOW_TOO = "A flow goes on only if it is retried too, which retries all its failed children."
-_NOTICES = {"send": "Sent the message."}
+_NOTICES = {"send": "Sent the message.", "run": "A worker that has its task will enqueue the job."}
 
 
 class Flash(NamedTuple):
@@ -79,6 +79,9 @@ def act(app: App, form: QueryParams) -> str | None:
             raise InvalidInput("a weight must be a number, such as 2 or 0.5.") from None
         app.set_weight(form.get("tenant", ""), weight)
         return switch
+    if switch == "run":
+        app.store.schedules.run_now(form.get("schedule", ""))
+        return switch
     if switch == "send":
         name = checks.name(form.get("name", ""), "a message's name")
         value = Raw(form.get("value", "").strip() or "null")
@@ -102,9 +105,8 @@ def _change_jobs(app: App, form: QueryParams) -> str | None:
     if effect.jobs > counted or ((effect.jobs or effect.needed) and must_ask):
         return None
     control = app.store.control
-    change = (
-        partial(control.retry, restart=True) if action == "restart" else getattr(control, action)
-    )
+    restart = partial(control.retry, restart=True)
+    change = restart if action == "restart" else getattr(control, action)
     changed = change(chosen) if effect.jobs else 0
     dependents = effect.dependents if changed and action == "cancel" else 0
     if "dependents" in form and action in ("retry", "restart"):

@@ -13,13 +13,24 @@ from sooner.insight.report.page import TONES
 from sooner.insight.report.summary import LaneRow
 from sooner.insight.report.tables import moment, shares
 from sooner.insight.report.verdicts import MEANINGS
+from sooner.insight.schedules import missed_ticks
 from sooner.insight.status import KindStatus
 from sooner.scheduling.auto.recipe import is_learned
 from sooner.store.jobs.failures import inner_errors, origin
 from sooner.store.queries.browsing import Listing
 from sooner.support.text import count, duration, one_line, printable
 
-__all__ = ["LABELS", "MEANINGS", "TONES", "count", "inner_errors", "moment", "origin", "shares"]
+__all__ = [
+    "LABELS",
+    "MEANINGS",
+    "TONES",
+    "count",
+    "inner_errors",
+    "missed_ticks",
+    "moment",
+    "origin",
+    "shares",
+]
 
 MAX_SHOWN = 20_000  # a job's page shows this many bytes of its arguments, and of its result
 RELATIONS = {

@@ -21,12 +21,13 @@ from sooner.client.app import App
 from sooner.client.job import plain
 from sooner.codec.codecs import unwrap
 from sooner.core.records import STATES, Selection
+from sooner.dispatch.services.scheduler import declared
 from sooner.errors import InvalidInput
 from sooner.insight.forecast.forecasts import USUAL_WAIT
+from sooner.insight.schedules import ScheduleStatus, listed, statuses
 from sooner.insight.status import KindStatus, Status, mean_by_runs
 from sooner.insight.why import FlowState, why
 from sooner.store.engines.database import Session
-from sooner.store.fleet.schedules import ScheduleRow
 from sooner.store.jobs import failures
 from sooner.store.queries import browsing, job_detail
 from sooner.store.queries import flows as journal
@@ -86,7 +87,7 @@ async def overview(app: App, cache: StoreCache, query: QueryParams) -> Context:
     return _live(cache, status) | {
         "report": report,
         "traffic": traffic,
-        "schedules": _crons(app, status.now) + stored,
+        "schedules": _with_own(app, stored, status.now),
         "usual_wait": USUAL_WAIT,
         "queues": sorted(status.queues, key=lambda q: not (q.paused or q.ready))[:PAGE],
         "unpausable": {kind.queue for kind in status.kinds} - ours,
@@ -125,9 +126,11 @@ async def workers(app: App, cache: StoreCache, query: QueryParams) -> Context:
 @_uncached
 def schedules(app: App, query: QueryParams, now: float) -> Context:
     after = "".join(filter(str.isprintable, query.get("after", "")))
-    stored = app.store.schedules.page("", after, PAGE + 1)
-    last = stored[PAGE - 1].name if stored[PAGE:] else None
-    return {"schedules": ([] if after else _crons(app, now)) + stored[:PAGE], "last": last}
+    rows, last = listed(app.store, after=after, limit=PAGE + 1), None
+    if sum(not row.declared for row in rows) > PAGE:
+        rows, last = rows[:-1], rows[-2].name
+    found = statuses(app.store, rows)
+    return {"live": True, "schedules": found if after else _with_own(app, found, now), "last": last}
 
 
 async def jobs(app: App, cache: StoreCache, query: QueryParams) -> Context | str:
@@ -155,7 +158,7 @@ async def jobs(app: App, cache: StoreCache, query: QueryParams) -> Context | str
             named = chosen.task or chosen.queue or chosen.label or chosen.waiting_for
             if not (named and status.jobs[chosen.states[0]] >= COUNTABLE):
                 total = store.jobs.count(replace(chosen, as_of=now))
-        listed = {job.task for job in found.jobs}
+        on_page = {job.task for job in found.jobs}
         return {
             "now": now,
             "age": cache.age_of(status),
@@ -163,7 +166,7 @@ async def jobs(app: App, cache: StoreCache, query: QueryParams) -> Context | str
             "found": found,
             "total": total,
             "is_id": is_id,
-            "tasks": sorted(listed.union(status.tasks[:1000], app.tasks, store.jobs.tasks())),
+            "tasks": sorted(on_page.union(status.tasks[:1000], app.tasks, store.jobs.tasks())),
             "tenant": tenant,
             "states": STATES,
             "filters": filters,
@@ -182,7 +185,7 @@ def job(app: App, query: QueryParams, now: float) -> Context:
     runner = explained.folded_into or id_
     with store.db.session() as session:
         seq, call = job_detail.find(session, id_).timing.seq, browsing.newest_call(session, runner)
-        listed = {row.state: row.shown_state for row in browsing.listings(session, [seq])}
+        shown = {row.state: row.shown_state for row in browsing.listings(session, [seq])}
         relatives = {
             relation: browsing.relatives(session, seq, relation, start=0, limit=RELATIVES)
             for relation in browsing.RELATIONS
@@ -196,7 +199,7 @@ def job(app: App, query: QueryParams, now: float) -> Context:
         "job": record,
         "result": unwrap(record.result)[0],
         "why": explained,
-        "shown_state": listed.get(record.state, record.state),  # it may have changed since
+        "shown_state": shown.get(record.state, record.state),  # it may have changed since
         "call": record if call == id_ else store.jobs.get(call),
         "workers": store.jobs.workers(runner),
         "relatives": relatives,
@@ -207,10 +210,9 @@ def _flow(session: Session, job_id: str, query: QueryParams) -> Context:
     """Read a page of a job's steps, counted back from `start`, and of its events, from `event`."""
     head = journal.head(session, job_id)
     first_event = actions.number(query, "event") or max(1, head.last_event - PAGE + 1)
+    steps, _ = journal.latest_calls(session, head.run_seq, PAGE, choices(query)["start"], plain)
     return {
-        "steps": journal.latest_calls(session, head.run_seq, PAGE, choices(query)["start"], plain)[
-            0
-        ],
+        "steps": steps,
         "messages": journal.first_unread(session, head.run_seq, PAGE, plain)[0],
         "events": journal.events(session, head, first_event - 1, plain, PAGE),
         "last_event": head.last_event,
@@ -291,9 +293,11 @@ def _by_task(status: Status) -> list[TaskStatus]:
     return found
 
 
-def _crons(app: App, now: float) -> list[ScheduleRow]:
-    """List the schedules that the app declares in code."""
-    return [
-        ScheduleRow(t.name, cron.expression, cron.zone_name, t.name, "", "", cron.next_after(now))
-        for cron, t in app.crons
-    ]
+def _with_own(app: App, found: list[ScheduleStatus], now: float) -> list[ScheduleStatus]:
+    """Add the schedules that the app's code declares, and that no worker has started with."""
+    known, own = {each.name for each in found}, []
+    for name, (cron, task) in declared(app).items():
+        if (title := name.strip()) not in known:
+            times = cron.expression, cron.zone_name, cron.next_after(now)
+            own.append(ScheduleStatus(title, True, task, *times))
+    return own + found
