@@ -190,6 +190,28 @@ def test_a_lock_holds_across_a_rotation_and_then_moves_to_the_new_key(app, monke
     assert task.enqueue(Secret(MARK)).state == "blocked"
 
 
+def test_each_job_of_a_batch_has_its_own_secret_hidden_in_its_error(embedded):
+    @embedded.batched(retries=0)
+    def check(keys: list[Secret]) -> list[Exception | None]:
+        errors = [ValueError(key.get_secret_value()) for key in keys]
+        return [ExceptionGroup("bad key", [error]) for error in errors]
+
+    jobs = check.enqueue_many(
+        [(Secret(f"line one of {MARK}\nline two of {MARK}{n}"),) for n in "12"]
+    )
+    run_jobs(embedded, fast_forward=True)
+    assert all("ValueError: [hidden]" in job.refresh().error.traceback for job in jobs)
+    assert "xyzzy" not in dump(embedded.store)
+
+
+def test_a_result_that_no_key_can_encrypt_fails_its_job(embedded, monkeypatch):
+    use_keys(monkeypatch)
+    job = embedded.task(name="task")(lambda: LOGIN).enqueue()
+    run_jobs(embedded)
+    assert job.refresh().error.type == "InvalidResult" and "$SOONER_KEYS" in job.error.message
+    assert "xyzzy" not in dump(embedded.store)
+
+
 def test_a_plain_enqueue_does_not_import_the_cipher(tmp_path):
     script = f"""if True:
         import sys, sooner

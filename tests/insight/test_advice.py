@@ -246,6 +246,16 @@ def calls_from_newer_code(fleet):
     fleet.start(4, code="new")
 
 
+@incident("missing_key", never=["refused", "unserved_task"])
+def secrets_under_a_newer_key(fleet):
+    fleet.acts["work"] = Act(0.1, "unstarted", 0, Failure("MissingKey", "a secret needs a key"))
+    fleet.start(4, code="old-key")
+    fleet.add(4)
+    yield
+    fleet.acts["work"] = Act()
+    fleet.start(4, code="both-keys")
+
+
 def sent_to_celery(fleet):
     fleet.add(4)
     fleet.query("UPDATE sooner.job SET external = 'celery'")

@@ -10,8 +10,10 @@ from pydantic import SecretBytes, SecretStr
 
 from sooner import Secret
 from sooner.cli import COMMANDS, main
+from sooner.testing import run_jobs
 from tests.dumps import dump
 from tests.keys import NEW, OLD, use_keys
+from tests.servers import wait_for
 from tests.web.staging import readings
 
 MARK = 'xyzzy "plugh"/é'
@@ -140,6 +142,31 @@ def test_a_secret_shows_in_no_store_log_trace_page_or_output(project, serve, mon
     ]
     for text in (dump(shop.app.store), *files, *notes, *shown):
         assert not leaks(text), re.findall(".{0,200}(?:xyzzy|plugh).{0,50}", text)[:3]
+
+
+def test_a_worker_that_lacks_the_key_leaves_the_job_and_why_says_so(project, monkeypatch):
+    shop = project.tasks("echo = app.task(name='echo')(lambda token: token)")
+    use_keys(monkeypatch, NEW)
+    job, plain = shop.echo.enqueue(Secret(MARK)), shop.echo.enqueue("plain")
+    project.env["SOONER_KEYS"] = OLD
+    lacking = project.worker("--processes", 1)
+    assert plain.result(60) == "plain"
+    wait_for(lambda: "no worker has the key" in job.why().summary)
+    assert re.search(r"the key \w{8}, which is not in \$SOONER_KEYS", job.why().summary)
+    assert (job.refresh().state, job.attempts) == ("ready", 0) and not leaks(lacking.log)
+    project.env["SOONER_KEYS"] = f"{NEW},{OLD}"
+    project.worker("--processes", 1)
+    assert job.result(60) == Secret(MARK)
+
+
+def test_a_consumer_over_http_leaves_a_job_that_holds_a_secret(app, api, monkeypatch):
+    use_keys(monkeypatch, OLD)
+    task = app.task(name="echo")(lambda token: token)
+    job, plain = task.enqueue(Secret(MARK)), task.enqueue("$secret:00000000:AAAA")
+    assert api.take()["id"] == plain.id and not api.pull()
+    assert "consumer over HTTP" in job.why().summary
+    run_jobs(app)
+    assert job.result(0) == Secret(MARK)
 
 
 @pytest.mark.parametrize("url", ["sqlite"], indirect=True)

@@ -18,7 +18,7 @@ from msgspec.structs import asdict
 
 from sooner.codec import convert
 from sooner.codec.annotations import Namespace, signature_of
-from sooner.codec.secrets import MissingKey
+from sooner.codec.secrets import SEALED, MissingKey
 from sooner.codec.type_tags import Tag, flatten, revive
 from sooner.codec.values import encode, encode_arguments, first_change, first_dropped
 from sooner.errors import InvalidArguments, InvalidInput
@@ -63,6 +63,13 @@ def unwrap(text: bytes | Raw) -> tuple[bytes | Raw, Tag]:
         return text, None
     wrapped = msgspec.json.decode(text, type=_Wrapped)
     return wrapped.value, wrapped.tag
+
+
+def has_secret(payload: str) -> bool:
+    """Say whether a call's tags name a secret. Its text alone may only look like one."""
+    if not SEALED.search(payload):
+        return False
+    return b'"Secret' in bytes(msgspec.json.decode(payload, type=dict[str, Raw]).get(TYPES, b""))
 
 
 def untagged(json: str) -> str:

@@ -81,10 +81,17 @@ def to_plain(value: Any, exclude: dict[Any, Any] | None = None) -> Any:
 
 
 def holds_secret(value: Any) -> bool:
-    if type(value) in ATOMS:
+    if isinstance(value, list | tuple | set | frozenset):
+        parts = list(value)
+    elif is_model(type(value)):  # this is several times as fast as `parts_of`
+        parts = [*vars(value).values(), *(value.__pydantic_extra__ or {}).values()]
+    elif is_secret(type(value)):
+        return True
+    elif fields := parts_of(value):
+        parts = [*fields, *fields.values()]
+    else:
         return False
-    parts = value if isinstance(value, Set) else (parts_of(value) or {}).values()
-    return is_secret(type(value)) or any(map(holds_secret, parts))
+    return any(holds_secret(part) for part in parts if type(part) not in ATOMS)
 
 
 def _to_json(value: Any, exclude: dict[Any, Any] | None = None) -> Any:

@@ -154,6 +154,9 @@ class BatchRule(Struct, frozen=True):
     mix_tenants: bool = False
 
 
+NO_CODE = "http"  # stands in a job's `refused_by` for consumers over HTTP, which have no `code`
+
+
 class WorkerSpec(Struct, frozen=True):
     name: str
     queues: tuple[str, ...] | None = None  # None serves every queue
@@ -174,7 +177,7 @@ class WorkerSpec(Struct, frozen=True):
         return (
             (kind.queue not in self.avoids if self.queues is None else kind.queue in self.queues)
             and (self.tasks is None or kind.task in self.tasks)
-            and not (self.code and self.code in kind.refused_by)
+            and (self.code or NO_CODE) not in kind.refused_by
         )
 
 

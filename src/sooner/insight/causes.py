@@ -196,6 +196,11 @@ TABLE = {
         "{refusal}They run once a worker has the code that made them, or else expire.",
         alert="refused",
     ),
+    "missing_key": _unserved(
+        "no worker has the key to the secrets in some jobs of {task}",
+        "{refusal}They run once a worker has their key in $SOONER_KEYS, or else expire.",
+        alert="refused",
+    ),
     "idle": _backlog(
         Cause.IDLE,
         "a slot seems to be free, yet no worker has taken it",

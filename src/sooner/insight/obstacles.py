@@ -8,7 +8,7 @@ from typing import NamedTuple
 from sooner.core.limits import EVERYONE, Allowance, LimitRule
 from sooner.insight.causes import NOTABLE_WAIT, TABLE, Cause, Wording
 from sooner.scheduling.planner import TINY
-from sooner.store.jobs.unserved import refusal
+from sooner.store.jobs.unserved import lacks_key, refusal
 from sooner.store.queries.backlog import Waiting, cost_of
 from sooner.store.queries.present import ACTIVE, Slots, Snapshot
 from sooner.support.text import count, duration, limit_name, quoted, worker_command
@@ -99,7 +99,8 @@ def _no_taker(seen: Snapshot, jobs: Waiting) -> Obstacle:
     if any(spec.serves(kind._replace(refused_by="")) for spec in specs):
         reason = refusal(jobs.error)
         example = f"In one, {quoted(reason)}. " if reason else ""
-        return worded("refused", "task", kind.task, refusal=example)
+        row = "missing_key" if lacks_key(jobs.error) else "refused"
+        return worded(row, "task", kind.task, refusal=example)
     if any(spec.takes_queue(kind.queue) for spec in specs):
         return worded("unserved_task", "task", kind.task, queue=kind.queue)
     dedicated = any(kind.queue in spec.avoids for spec in specs)

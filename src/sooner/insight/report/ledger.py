@@ -8,6 +8,7 @@ import numpy as np
 from msgspec import Struct
 
 from sooner.core.limits import LimitKey, LimitRule
+from sooner.core.records import NO_CODE
 from sooner.insight.causes import Cause
 from sooner.insight.report.spans import Bools, Columns, Floats, Ints, Spans, columns
 
@@ -50,7 +51,7 @@ class Worker(Struct, frozen=True, cache_hash=True):
         return queue not in self.avoids if self.queues is None else queue in self.queues
 
     def knows(self, task: str, refused_by: str) -> bool:
-        refused = self.code and self.code in refused_by
+        refused = (self.code or NO_CODE) in refused_by
         return not refused and (self.tasks is None or task in self.tasks)
 
 

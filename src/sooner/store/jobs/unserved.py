@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from sooner.core.attempts import Failure, Outcome
 from sooner.core.kinds import Kind
-from sooner.core.records import WorkerSpec
+from sooner.core.records import NO_CODE, WorkerSpec
 from sooner.store.engines.database import Database, Session
 from sooner.store.jobs import dependencies, kinds
 from sooner.store.jobs.lines import lines_of
@@ -24,7 +24,7 @@ MAX_GAP = 600.0  # if two checks are more seconds apart, no worker was up in bet
 _REFUSED = f"""
     SELECT seq, code, {kinds.COLUMNS}
     FROM (SELECT id AS holder, code FROM sooner.worker_session) AS version
-    JOIN sooner.job ON worker = holder WHERE seq {{in :seqs BIGINT}} AND code <> ''
+    JOIN sooner.job ON worker = holder WHERE seq {{in :seqs BIGINT}}
 """
 _MOVE = """
     UPDATE sooner.job SET kind = new.kind, refused_by = new.refused_by
@@ -67,7 +67,7 @@ def set_aside(session: Session, refusals: Sequence[Outcome]) -> None:
     """Mark each job with the code version that could not decode it, so that version skips it."""
     errors, moved = {outcome.seq: outcome.error for outcome in refusals}, []
     for seq, code, *names in session.query(_REFUSED, seqs=list(errors)):
-        kind = Kind._make(names)
+        kind, code = Kind._make(names), code or NO_CODE
         kind = kind._replace(refused_by=" ".join(sorted({*kind.refused_by.split(), code})))
         moved.append((seq, kinds.kind_id(kind), kind.refused_by))
         if (code, kind.task) not in _warned:
@@ -148,3 +148,7 @@ def refusal(error: str | None) -> str | None:
     """Return why a worker could not decode a job's arguments, or None for any other error."""
     failure = Failure.from_json(error)
     return failure.message if failure and failure.type in ("NotUnderstood", "MissingKey") else None
+
+
+def lacks_key(error: str | None) -> bool:
+    return bool((failure := Failure.from_json(error)) and failure.type == "MissingKey")

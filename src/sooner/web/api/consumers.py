@@ -9,9 +9,11 @@ from concurrent.futures import Future
 from typing import NamedTuple
 
 from msgspec import Raw, Struct
+from msgspec.structs import replace
 
 from sooner.client.app import App
-from sooner.core.attempts import Claim, Key, Outcome
+from sooner.codec.codecs import has_secret
+from sooner.core.attempts import Claim, Failure, Key, Outcome, unstarted
 from sooner.core.limits import LimitRule
 from sooner.core.options import MAX_BATCH
 from sooner.core.records import WorkerSpec
@@ -25,6 +27,7 @@ from sooner.web.api.messages import Delivery, Pull, format_token
 
 LINGER = 30.0  # Consumers count as a live worker for this many seconds after their last pull.
 BRIEF = 1.0  # A pull that waits for fewer seconds may end before the dispatcher next polls.
+_NO_KEY = Failure("MissingKey", "a consumer over HTTP is never given a secret").to_json()
 
 
 class Wants(NamedTuple):
@@ -126,6 +129,10 @@ class ConsumerGroup:
                 break
             for batch in batches:
                 for claim in batch.claims:
+                    if has_secret(claim.payload):
+                        self.dispatcher.report([replace(unstarted(*claim.key), error=_NO_KEY)])
+                        self.dispatcher.settle()
+                        continue
                     jobs.append(_delivery(batch, claim))
                     self.delivered[claim.key] = batch
                     size += len(claim.payload) + len(claim.meta or "")
