@@ -140,6 +140,17 @@ def reserved_slots(fleet):
     redeploy(fleet, 4)
 
 
+@incident("suspect", never=["slots", "enough_slots", "other_jobs"])
+def a_job_that_must_run_alone(fleet):
+    fleet.acts["huge"] = Act(60)
+    fleet.add(task="huge")
+    fleet.query("UPDATE sooner.job SET losses = 3")
+    fleet.start(4)
+    fleet.add(4)
+    yield
+    fleet.start(4)
+
+
 @incident("all_reserved")
 def only_reserved_slots(fleet):
     fleet.start(2, reserve=2)

@@ -45,7 +45,8 @@ def test_dedicated_queue_waits_for_a_worker_that_names_it(project):
     worker = project.worker()
     assert other.result(30) == []
     assert "all queues but gpu" in worker.log
-    assert "--queue gpu" in " ".join(str(job.why()).split())
+    why = " ".join(str(job.why()).split())
+    assert "queue gpu is dedicated" in why and "--queue gpu" in why
     assert (job.refresh().state, project.notes("loads"), project.notes("gates")) == (
         "ready",
         [],

@@ -166,6 +166,12 @@ TABLE = {
         "The free slots are reserved for priority 0 and above. Lower `--reserve`, or add slots.",
         "reserved slots",
     ),
+    "suspect": _backlog(
+        Cause.RESERVED,
+        "the free slots are kept empty beside a job that may have killed its earlier workers",
+        "Job {suspect} has been lost with several workers, so it runs with few neighbours or none. "
+        "Add a worker, or cancel that job.",
+    ),
     "no_worker": Wording(
         Cause.NO_WORKER,
         advice="Keep a worker running that serves the queue and has the task's code.",

@@ -197,6 +197,8 @@ def _slots(seen: Snapshot, line: Waiting, needed: Mapping[str, int] | None) -> O
         key = "pickup"
     elif not slots.total:
         key = "consumers"
+    elif slots.suspect and not slots.free:
+        key = "suspect"
     elif tiny or not _full(slots):
         key = "other_jobs" if slots.active else "idle"
     elif slots.usable < slots.total and busy < slots.total:
@@ -212,6 +214,7 @@ def _slots(seen: Snapshot, line: Waiting, needed: Mapping[str, int] | None) -> O
         line.kind.queue,
         slots_are=several if slots.total > 1 else "the slot that can run it is",
         busy=busy,
+        suspect=slots.suspect,
         total=slots.total,
         mostly="".join(f", above all with {task}" for task, _ in slots.tasks.most_common(1)),
     )

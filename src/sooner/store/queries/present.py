@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from msgspec import Struct, json
 
+from sooner.core.attempts import SUSPECT_LOSSES, max_crowd
 from sooner.core.kinds import Kind, untenanted
 from sooner.core.limits import EVERYONE, LimitKey, LimitRule
 from sooner.core.records import WorkerRecord
@@ -37,7 +38,7 @@ _RIDES = "coalesce(batch, job.seq) <> job.seq"
 # `overtook` is NULL for a job that a worker has only prefetched, so such jobs sort last.
 _CLAIMS = f"""
     SELECT {kinds.COLUMNS}, id, ready_at, coalesce(started_at, {{now}}), worker, {ABANDONED}, costs,
-        {_RIDES}
+        {_RIDES}, losses
     FROM sooner.job WHERE {RUNNING} ORDER BY overtook IS NULL, started_at, seq
 """
 _HOLDS = f"""
@@ -115,6 +116,7 @@ class Running(NamedTuple):
     abandoned: bool = False  # its worker is gone, and no other worker has requeued it yet
     costs: str | None = None
     rides: bool = False  # it is in a batched call for which another job stands
+    losses: int = 0
 
 
 class Use(Struct):
@@ -239,6 +241,9 @@ class Slots:
         self.tasks = Counter(run.kind.task for run in runs)
         used = Counter(run.worker for run in runs)
         background = Counter(run.worker for run in runs if run.kind.priority < 0)
+        lost = sorted((run for run in runs if run.losses >= SUSPECT_LOSSES), key=lambda r: r.losses)
+        suspects = {run.worker: run for run in lost}  # each worker's job that was lost most often
+        self.suspect: str | None = None  # the id of a job beside which free slots must stay empty
         self.total = self.busy = self.usable = self.free = 0
         for id_, worker in self.open.items():
             if slots := worker.spec.slots:
@@ -246,7 +251,10 @@ class Slots:
                 self.total += slots
                 self.busy += used[id_]
                 self.usable += usable
-                self.free += max(0, min(slots - used[id_], usable - background[id_]))
+                free = min(slots - used[id_], usable - background[id_])
+                if (run := suspects.get(id_)) and free > 0:
+                    free, self.suspect = min(free, max_crowd(slots, run.losses) - used[id_]), run.id
+                self.free += max(0, free)
 
 
 def _state(worker: WorkerRecord, now: float) -> str:
