@@ -269,7 +269,9 @@ def children_doubled(evidence: Evidence) -> Iterator[str]:
 def clean_ups_missed(evidence: Evidence) -> Iterator[str]:
     for job, history in evidence.histories():
         has_cleaned = any(note.path == "cleaned" for note in history.notes)
-        if job.state == "cancelled" and not (has_cleaned or named_error(job.error)):
+        # A run that the store has forgotten may cancel its job, which then has no step to undo.
+        unbegun = history.undone and "withdrew it as it waited" in str(job.error)
+        if job.state == "cancelled" and not (has_cleaned or unbegun or named_error(job.error)):
             yield f"{job.id}: {job.error}"
 
 
