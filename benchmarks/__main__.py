@@ -36,7 +36,7 @@ SUITES = (
         "auto",
         "django_tasks",
     ),
-    *("celery_routing", "web", "report", "forecast", "scheduler", "tenants", "limits"),
+    *("batches", "celery_routing", "web", "report", "forecast", "scheduler", "tenants", "limits"),
 )
 
 

@@ -4,8 +4,9 @@ A line is the waiting jobs of one `Kind`. Past MAX_LINES, each task's short line
 the made-up tenant EVERYONE, whose weight is the number of tenants that it stands for.
 """
 
+import math
 from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cache
 from statistics import fmean, median
 from typing import NamedTuple
@@ -66,6 +67,8 @@ class Backlog(Struct, kw_only=True):
     allowances: Mapping[LimitKey, Allowance] = {}
     turns: Mapping[LimitGroup, Turns] = {}
     costs: dict[tuple[Kind, str], float] = {}  # what a kind's mean job spends of a limit's rate
+    # For a batched kind, the other fields count calls, and this is how many jobs fill one.
+    call_sizes: Mapping[Kind, int] = {}
 
     def jobs(self, kind: Kind) -> int:
         return sum(segment.jobs for segment in self.lines.get(kind, ()))
@@ -103,7 +106,7 @@ class Backlog(Struct, kw_only=True):
         for part, job in recent:
             if most and self.times.known(job.kind):
                 rates[job.kind] += job.jobs * min(1.0, most / totals[part]) / window
-        return dict(rates)
+        return {kind: rate / self.call_sizes.get(kind, 1) for kind, rate in rates.items()}
 
 
 def backlog_of(store: Store, seen: Snapshot, job: Waiting | None = None) -> Backlog:
@@ -124,6 +127,15 @@ def backlog_of(store: Store, seen: Snapshot, job: Waiting | None = None) -> Back
     kinds = {*sampled, *(claim.kind for claim in seen.claims), *([job.kind] if job else [])}
     with store.db.session() as session:
         times = RunTimes(present.histories(session, kinds.union(line.kind for line in waiting)))
+
+    def cost(line: Waiting, limit: str) -> float:
+        texts = [each.costs for each in sampled[line.kind]] or [line.costs]
+        return fmean(cost_of(text, limit) for text in texts)
+
+    sizes = {kind: rule.max_size for kind in kinds if (rule := seen.batches.get(kind.task))}
+    items, waiting = _as_calls(seen, waiting, sizes, cost)
+    for kind, count in items.items():
+        times.resize(kind, count)
     merged = _to_merge(waiting, job, times)
     for into, parts in grouped(waiting, lambda line: merged.get(line.kind)).items():
         if into and times.known(into):
@@ -132,12 +144,13 @@ def backlog_of(store: Store, seen: Snapshot, job: Waiting | None = None) -> Back
     for line in waiting:
         kind = merged.get(line.kind, line.kind)
         lines[kind] += _segments(line, sampled[line.kind])
-        texts = [each.costs for each in sampled[line.kind]] or [line.costs]
         for rule in seen.limits.get(kind.task, ()):
-            costs[kind, rule.name] = fmean(cost_of(text, rule.name) for text in texts)
+            jobs = items.get(line.kind, 1) if rule.costed else 1
+            costs[kind, rule.name] = jobs * cost(line, rule.name)
     for kind in kinds.difference(lines):  # jobs of these may arrive, though none waits
         for rule in seen.limits.get(kind.task, ()) if sampled[kind] else ():
-            costs[kind, rule.name] = fmean(cost_of(one.costs, rule.name) for one in sampled[kind])
+            jobs = sizes.get(kind, 1) if rule.costed else 1
+            costs[kind, rule.name] = jobs * cost(Waiting(kind, "ready", seen.now), rule.name)
 
     kinds.update(lines)
     with store.db.session() as session:
@@ -159,7 +172,7 @@ def backlog_of(store: Store, seen: Snapshot, job: Waiting | None = None) -> Back
         times=times,
         lines={kind: sorted(line) for kind, line in lines.items()},
         pools=_pools(seen, [kind for kind in kinds if not held_by(kind)]),
-        running=seen.claims,
+        running=[claim for claim in seen.claims if not claim.rides],
         arrivals=arrivals,
         gated={line.kind.queue for line in seen.due if held_by(line.kind) is Cause.GATE},
         weights=weights,
@@ -168,7 +181,33 @@ def backlog_of(store: Store, seen: Snapshot, job: Waiting | None = None) -> Back
         allowances=seen.allowances,
         turns=store.limits.turns(seen.limits, kinds) if seen.limits else {},
         costs=costs,
+        call_sizes=sizes,
     )
+
+
+def _as_calls(
+    seen: Snapshot,
+    waiting: list[Waiting],
+    sizes: dict[Kind, int],
+    cost: Callable[[Waiting, str], float],
+) -> tuple[dict[Kind, int], list[Waiting]]:
+    """Return how many items each batched line's calls will have, and the lines counted in calls.
+
+    This lowers `sizes` to what the limits' bursts allow.
+    """
+    items, lines, spare = {}, [], Counter[str]()
+    for line in waiting:
+        if rule := seen.batches.get(task := line.kind.task):
+            costed = (each for each in seen.limits.get(task, ()) if each.costed and each.most)
+            fitting = ((each.most or 0) // max(1e-9, cost(line, each.name)) for each in costed)
+            size = sizes[line.kind] = max(1, int(min([rule.max_size, *fitting])))
+            items[line.kind] = min(size, line.jobs)
+            # Where tenants mix, a line first takes the places that other lines have left empty.
+            calls = max(0, math.ceil((line.jobs - spare[task]) / size))
+            spare[task] += (calls * size - line.jobs) * rule.mix_tenants
+            line = replace(line, jobs=calls)
+        lines += [line] if line.jobs else []
+    return items, lines
 
 
 def _segments(line: Waiting, sampled: list[Sampled]) -> list[Segment]:

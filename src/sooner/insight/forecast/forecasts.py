@@ -104,6 +104,7 @@ def outlook(store: Store, seen: Snapshot, job: JobDetail) -> Outlook:
         return Outlook(Forecast("unknown", reason=first.sentence), [], predicted)
 
     ready = row.state == "ready"
+    before //= backlog.call_sizes.get(kind, 1)
     if ready and (missing := before + 1 - backlog.jobs(kind)) > 0:  # jobs changed between reads
         backlog.lines.setdefault(kind, []).append(Segment(row.oldest, row.oldest, missing))
     try:
@@ -172,7 +173,7 @@ def _by_task(backlog: Backlog, counts: Mapping[Kind, int]) -> list[Ahead]:
     rows: dict[tuple[int, str], Ahead] = {}
     for kind, jobs in counts.items():
         row = rows.setdefault((kind.priority, kind.task), Ahead(str(kind.priority), kind.task))
-        row.jobs += jobs
+        row.jobs += jobs * backlog.call_sizes.get(kind, 1)
         if backlog.times.known(kind):
             row.seconds = (row.seconds or 0.0) + jobs * backlog.times.mean(kind)
     return sorted(rows.values(), key=lambda row: (-(row.seconds or 0), -row.jobs))

@@ -42,6 +42,10 @@ class RunTimes:
         variance = fmean([(own * spread) ** 2 + (own - mean) ** 2 for own, spread in fits], jobs)
         self._fitted[kind] = mean, math.sqrt(variance) / mean
 
+    def resize(self, kind: Kind, items: int) -> None:
+        """Take each run of a batched kind to be a call with this many items."""
+        self._fitted[kind] = self.estimator.call_seconds(kind, items) + OVERHEAD, self._fit(kind)[1]
+
     def mean(self, kind: Kind) -> float:
         return self._fit(kind)[0]
 
