@@ -17,7 +17,7 @@ def empty(requests: list[SimpleRequest]) -> None:
     for request in requests:
         stamps.mark(request.args[0])
     for request in requests:
-        app.backend.mark_as_done(request.id, request.args[0], request=request)
+        app.backend.mark_as_done(request.id, request.args[0])
 
 
 if __name__ == "__main__":

@@ -132,7 +132,7 @@ def backlog_of(store: Store, seen: Snapshot, job: Waiting | None = None) -> Back
         texts = [each.costs for each in sampled[line.kind]] or [line.costs]
         return fmean(cost_of(text, limit) for text in texts)
 
-    sizes = {kind: rule.max_size for kind in kinds if (rule := seen.batches.get(kind.task))}
+    sizes = {kind: seen.batches[kind.task].max_size for kind in kinds if kind.task in seen.batches}
     items, waiting = _as_calls(seen, waiting, sizes, cost)
     for kind, count in items.items():
         times.resize(kind, count)

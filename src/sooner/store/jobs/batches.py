@@ -22,6 +22,8 @@ from sooner.store.jobs.folding import NEWEST_CALL, NEWEST_PAYLOAD
 from sooner.store.jobs.kinds import kind_id
 from sooner.store.jobs.lines import CLAIMABLE, LINES, line_rows
 
+START_SECONDS = 0.01  # a call is claimed this long before `max_wait` ends, so as to begin by then
+
 # No call can report a job that takes its whole worker down, so a suspect of that goes alone.
 _FRONT = f"""
     {{each {LINES} |
@@ -123,7 +125,8 @@ class Batcher:
             )
             in_turn = chain(*zip_longest(*(self._ready[each] for each in kinds)))
             jobs, full = self._fill([*own, *filter(None, in_turn)])
-        due = min(job.ready_at for job in jobs) + self._rules[kind.task].max_wait
+        wait = self._rules[kind.task].max_wait
+        due = min(job.ready_at for job in jobs) + wait - min(START_SECONDS, wait / 5)
         if not (full or split or due <= self._now):
             self.filling |= {job.kind: due for job in jobs}
             return []
