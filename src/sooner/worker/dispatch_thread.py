@@ -26,6 +26,7 @@ from sooner.worker.pool import ProcessPool
 
 log = logging.getLogger("sooner")
 
+WIDE_SECONDS = 10.0  # A worker that has had no job for this long keeps one pooled connection.
 TICK_SECONDS = 1.0  # A stopping worker waits this long for a schedule's tick that is under way.
 BURST_POLL_SECONDS = 0.1  # Under --burst, check this often whether any work is left.
 LOOK_SECONDS = 0.05  # With no slot free, check this often whether a flow should give way.
@@ -164,8 +165,8 @@ class DispatchThread(threading.Thread):
         outcomes, capacity, unplaceable, paused = pool.offer()
         dispatcher.report(outcomes)
         dispatcher.set_paused(paused)
-        if self._assigned:  # A worker that has had no job for a while makes do with one connection.
-            self._app.store.db.pool.widen()
+        if self._assigned:
+            self._app.store.db.pool.widen(WIDE_SECONDS)
         self._assigned -= len(outcomes)
         batches = []
         try:

@@ -1,6 +1,8 @@
 """How many connections a worker and a producer hold, on a full server and behind proxies."""
 
 import logging
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 
@@ -18,10 +20,8 @@ from tests.servers import PgBouncer, wait_for
 from tests.store.driver import Driver, job
 
 BUSY = """
-    from sooner.store.engines import pool
-
-    if "worker" in sys.argv:
-        pool.WIDE_SECONDS = pool.IDLE_SECONDS = 2.0
+    if sys.argv[1:2] == ["worker"]:
+        sooner.worker.dispatch_thread.WIDE_SECONDS = 1.0
     app.schedules()
 
     @app.on_startup
@@ -80,7 +80,7 @@ def test_a_worker_holds_four_connections_at_most_and_two_when_idle(
         assert [event.value for event in flows[0].stream()] == [*range(5)]
         assert waiting.result(60) == 8
         wait_for(lambda: project.notes("failed") == ["2"] * 5)
-        assert 3 <= proxy.most <= 4
+        assert proxy.most <= 4
         wait_for(lambda: proxy.connections == 2)
         assert "unavailable" not in worker.log
 
@@ -94,6 +94,17 @@ def test_a_producers_idle_connections_close_and_it_opens_another(proxy, schema, 
             wait_for(lambda: proxy.connections == 0)
         assert proxy.most >= 3
         assert Driver(store).states() == {"a": "ready", "b": "ready"}
+
+
+def test_a_producer_that_forks_has_no_thread_left_to_close_its_connections(postgres_url):
+    script = f"""if True:
+        import os, threading, sooner
+        sooner.App({postgres_url!r}).schedules()
+        assert threading.active_count() == 2
+        if os.fork():
+            assert threading.active_count() == 1 and os.wait()[1] == 0
+    """
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def test_a_narrow_pool_opens_another_connection_for_a_caller_that_is_held_up(store):

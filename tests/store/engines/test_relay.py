@@ -28,7 +28,7 @@ def jobs(server, schema):
 @pytest.fixture
 def child(jobs, server, schema):
     door, _ = jobs.store.db.serve_worker()
-    jobs.store.db.pool.widen()
+    jobs.store.db.pool.widen(3600)
     # This URL has a key of its own, so this store is relayed and the first is not.
     url = f"{server.url}?schema={schema}&application_name=child&hostaddr=127.0.0.1"
     engine.use_relay(os.dup(door), key := engine.PostgreSQL(url)._key)

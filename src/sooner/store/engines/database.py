@@ -129,7 +129,7 @@ class Database(_Queryable):
         self._said: set[str] = set()
         self._doubted_since: float | None = None  # when an error first suggested a restore
         self.pool = Pool[Session](MAX_CONNECTIONS, to_server=self.on_server)
-        self._spare = Pool[Session](1, to_server=self.on_server)
+        self._spare = Pool[Session](1, to_server=self.on_server, brief=True)
         weakref.finalize(self, self.pool.close)
 
     @abstractmethod

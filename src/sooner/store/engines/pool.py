@@ -10,7 +10,7 @@ from time import monotonic
 from typing import Any, Generic, Protocol, TypeVar
 
 IDLE_SECONDS = 20.0  # a connection to a server is closed once it has been unused for this long
-WIDE_SECONDS = 10.0  # how long `widen` lasts
+BRIEF_SECONDS = 2.0  # how long a connection is kept if only a stall called for it
 NARROW_WAIT = 0.25  # a narrow pool widens once a caller has waited this long for its connection
 FULL_SECONDS = 5.0  # a server that was full is not asked for a further connection for this long
 
@@ -28,10 +28,11 @@ class Pool(Generic[C]):
     After `wide_until` the pool is narrow: it keeps one connection, and its callers take turns.
     """
 
-    def __init__(self, size: int, *, to_server: bool) -> None:
+    def __init__(self, size: int, *, to_server: bool, brief: bool = False) -> None:
         self.size = size
         self.wide_until = math.inf
         self._to_server = to_server
+        self._keep_for = BRIEF_SECONDS if brief else IDLE_SECONDS
         self._full_until = -math.inf
         self._forking = False
         self._reset()
@@ -68,8 +69,8 @@ class Pool(Generic[C]):
             if self._line or self._forking:
                 self._changed.notify_all()
 
-    def widen(self) -> None:
-        self.wide_until = max(self.wide_until, monotonic() + WIDE_SECONDS)
+    def widen(self, seconds: float) -> None:
+        self.wide_until = max(self.wide_until, monotonic() + seconds)
 
     def make_do(self, borrower: object) -> bool:
         """Note that the server refused `borrower` as full. Say if another connection may serve."""
@@ -102,7 +103,7 @@ class Pool(Generic[C]):
             ):
                 if monotonic() >= until:
                     raise TimeoutError
-                self.widen()
+                self.widen(BRIEF_SECONDS)
         finally:
             self._line.remove(borrower)
             self._changed.notify_all()
@@ -110,11 +111,11 @@ class Pool(Generic[C]):
     def _close_unused(self) -> None:
         """Close the connections that have been idle too long, and set a timer for the next."""
         with self._changed:
-            while self._idle and monotonic() >= self._idle[0][1] + IDLE_SECONDS:
+            while self._idle and monotonic() >= self._idle[0][1] + self._keep_for:
                 self._idle.pop(0)[0].close()
             self._timer = None
             if self._idle and not self._forking:
-                seconds = self._idle[0][1] + IDLE_SECONDS - monotonic()
+                seconds = self._idle[0][1] + self._keep_for - monotonic()
                 timer = threading.Timer(seconds, self._close_unused)
                 timer.name, timer.daemon = "sooner-idle", True
                 with suppress(RuntimeError):  # no thread can start while the interpreter exits

@@ -178,16 +178,14 @@ class Relay:
     def _transact(self, link: _Link, begin: str) -> object:
         """Serve one transaction to its end, and return the last reply.
 
-        Others wait meanwhile, so it begins only with its first statement, in the same round trip.
+        Others wait meanwhile, so it begins only with its first statement.
         """
         link.send([])
         method, *arguments = link.receive()
         with self._connection(self._transactions) as connection:
             link.socket.settimeout(SILENCE_SECONDS)
             try:
-                connection.post([(text.encode(), ()) for text in connection.begin])
-                if locking := begin.partition(";")[2].strip():
-                    connection.script(locking)
+                connection.script(begin.replace("BEGIN", "; ".join(connection.begin), 1))
                 reply = getattr(connection, method)(*arguments)
                 while not connection.idle:
                     link.send(reply)
