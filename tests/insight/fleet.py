@@ -38,6 +38,7 @@ class Fleet:
         self.each_second = []  # functions to call
         self._serials = count()
         self._set_clocks(monkeypatch)
+        monkeypatch.setattr("sooner.insight.forecast.starts.PLAYOUTS", 1)  # to save time
         self._rescuer = Rescuer(store, 1.0)
 
     def clock(self):

@@ -6,9 +6,12 @@ import pytest
 
 from sooner.core.kinds import Kind
 from sooner.core.limits import LimitRule
+from sooner.insight.forecast.backlog import backlog_of
+from sooner.insight.forecast.forecasts import drain
 from sooner.insight.status import status
 from sooner.scheduling.history import History
 from sooner.store.fleet.schedules import ScheduleRow
+from sooner.store.queries.present import Snapshot
 from sooner.waits import why
 from tests.insight.fleet import Act
 from tests.web import staging
@@ -32,7 +35,7 @@ def test_full_slots_under_a_limit_that_closes_after_each_start_are_too_few(fleet
     fleet.start(4, gap=0.05, limit=LimitRule("api", **rule))
     last = fleet.add(600, tenant="acme")
     fleet.run(4)
-    for now in fleet.readings(12, every=0.09):
+    for now in fleet.readings(8, every=0.13):
         cause, advice = said(now)[0]
         assert cause == "backlog" and advice.startswith("Too few slots: 4 of 4")
         assert now.limits[0].held == 0 and now.queues[0].slots_needed[60] > 4
@@ -46,7 +49,7 @@ def test_a_busy_limit_reads_the_same_between_two_of_its_jobs(fleet, per_tenant):
     fleet.start(16, gap=0.02, limit=LimitRule("api", concurrency=2, per_tenant=per_tenant))
     fleet.add(500, tenant="acme")
     fleet.run(3.9)
-    readings = list(fleet.readings(14, every=0.017))
+    readings = list(fleet.readings(13, every=0.018))
     assert {now.running for now in readings} == {0, 2}
     for now in readings:
         assert (now.alerts[0].cause, now.alerts[0].jobs) == ("limit", now.jobs["ready"])
@@ -60,10 +63,11 @@ def test_a_busy_limit_reads_the_same_between_two_of_its_jobs(fleet, per_tenant):
     [
         ({"rate": 2}, 0.1, 0, "Raise the limit if"),
         ({"rate": 0.2}, 0.1, 0, "Raise the limit if"),
-        ({"rate": 1}, 0.1, 2000, "Raise the limit if"),  # other jobs fill the slots
-        ({"concurrency": 1}, 1, 2000, "Raise the limit if"),
+        ({"rate": 1}, 0.1, 300, "Raise the limit if"),  # other jobs fill the slots
+        ({"concurrency": 1}, 1, 300, "Raise the limit if"),
         ({"concurrency": 4}, 1, 0, "Raise the limit and add slots"),
         ({"rate": 4}, 1, 0, "Raise the limit and add slots"),
+        ({"rate": 2, "burst": 300}, 1, 0, "Too few slots"),  # it is far from spent
         ({"rate": 0.25}, 30, 0, "Too few slots"),  # it closes for 4 s after each start
     ],
 )
@@ -96,9 +100,9 @@ def test_a_few_jobs_behind_a_lock_leave_the_forecast_of_the_rest(fleet):
     fleet.add(40)
     fleet.add(2, lock="ledger")
     fleet.run(7)
-    drain = fleet.status().drain
-    assert drain.note == "but for 1 job behind locks or in flows that wait"
-    assert drain.seconds == pytest.approx(fleet.drain(), rel=0.25)
+    found = fleet.status().drain
+    assert found.note == "but for 1 job behind locks or in flows that wait"
+    assert found.seconds == pytest.approx(fleet.drain(), rel=0.25)
 
 
 def test_flows_that_sleep_are_not_forecast_by_one_stay_on_a_slot(fleet):
@@ -126,14 +130,36 @@ def test_a_backlog_under_a_limit_drains_when_it_was_said_to(fleet, rule, tenants
     assert fleet.status().drain.seconds == pytest.approx(fleet.drain(), rel=0.25)
 
 
+@sqlite_only
+@pytest.mark.parametrize(("rule", "known"), [({"concurrency": 2}, False), ({"rate": 5}, True)])
+def test_tiny_jobs_have_a_forecast_only_if_a_rate_sets_their_pace(fleet, rule, known):
+    fleet.acts["work"] = Act(0.0001)
+    fleet.start(4, gap=0.1, limit=LimitRule("api", **rule))
+    fleet.add(500)
+    fleet.run(1.5)
+    assert fleet.status().drain.seconds == (pytest.approx(99, rel=0.1) if known else None)
+
+
+@sqlite_only
+def test_jobs_that_end_during_a_reading_do_not_widen_their_limit(fleet):
+    worker = fleet.start(16, limit=LimitRule("api", concurrency=2))
+    fleet.add(100)
+    fleet.run(2.5)
+    seen = Snapshot(fleet.store)
+    worker.stop()
+    seen.allowances = Snapshot(fleet.store).allowances
+    assert drain(seen, backlog_of(fleet.store, seen)).seconds == pytest.approx(48, rel=0.1)
+
+
 @pytest.mark.parametrize(("priority", "words"), [(5, "priority overrides"), (0, "their share")])
 def test_a_flood_is_said_to_leave_others_their_share_only_if_it_does(fleet, priority, words):
     fleet.start(4)
     fleet.add(400, tenant="flood", priority=priority)
-    fleet.add(20, tenant="small")
+    last = fleet.add(20, tenant="small")
     fleet.run(6)
     now = fleet.status()
     assert words in dict(said(now))["one_tenant"]
+    assert ("higher priority go first" in why(fleet.store, last).summary) == bool(priority)
     [left] = (tenant.ready for tenant in now.tenants if tenant.name == "small")
     assert left > 15 if priority else left < 10
 

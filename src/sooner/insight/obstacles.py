@@ -129,53 +129,65 @@ def _limit(seen: Snapshot, line: Waiting) -> Obstacle | None:
     """Return the limit that blocks these jobs longest, or None if they only lack a free slot."""
     if not (rules := seen.limits.get(line.kind.task)):
         return None
-    kind, slots = line.kind, seen.slots(line.kind)
-    run = seen.mean_runs.get(kind.task, math.inf)
-
-    def judge(rule: LimitRule) -> tuple[bool, float, float]:
-        """Say if the limit is to blame, for how long it is closed, and what it leaves unused."""
-        allowance, use = seen.allowances[key := rule.key(kind.tenant)], seen.use[key]
-        rule = allowance.limit  # this has any sizes that were set for the tenant
-        cost = cost_of(line.costs, rule.name)
-        closed = allowance.opens_at(cost) - allowance.now
-        unused = slots.usable / max(slots_allowed(rule, run, cost), 1e-9)
-        if allowance.held_until > allowance.now:
-            blamed = True
-        elif slots.consumers or not _full(slots):
-            # A saturated limit may look open, if read between two starts. Blame it anyway if a
-            # worker that is running other jobs has left a slot free while these jobs waited.
-            passed_over = slots.active and seen.now - line.oldest > PICK_UP
-            if rule.per_tenant:
-                met = bool(slots.consumers) or unused > 1 or bool(rule.rate and run == math.inf)
-            else:  # workers record when they meet a limit that all tenants share
-                met = kind.task in seen.lately_limited
-            blamed = closed > 0 or (passed_over and met)
-        else:
-            # A rate limit closes after every start, which delays nothing if no slot is free. So
-            # blame a limit only if it is used up, and these slots could use it up.
-            at_once = use.slots if use.ended else allowance.running
-            spent = use.rate + cost / ACTIVE if use.rate or closed else 0.0
-            used = max(at_once / (rule.concurrency or math.inf), spent / (rule.rate or math.inf))
-            blamed = (used >= USED_UP and unused * MARGIN > 1) or (
-                max(NOTABLE_WAIT, seen.mean_runs.get(kind.task, 0)) < closed < math.inf
-            )
-        return blamed, closed, unused
-
-    (blamed, closed, unused), rule = max(((judge(r), r) for r in rules), key=lambda each: each[0])
-    if not blamed:
+    kind = line.kind
+    allowances = (seen.allowances[rule.key(kind.tenant)] for rule in rules)
+    if not (blamed := [each for each in allowances if _holds_up(seen, line, each)]):
         return None
-    allowance = seen.allowances[rule.key(kind.tenant)]
+    allowance = max(blamed, key=lambda it: (_closed_for(line, it), _tightness(seen, line, it)))
+    rule, closed = allowance.limit, _closed_for(line, allowance)
     whose = f" for tenant {kind.tenant!r}" if rule.per_tenant and kind.tenant else ""
     headline = f"limit {rule.name} is closed{' to some tenants' * rule.per_tenant}"
     if rule.name == f"task {kind.task}":
         headline = f"{rule.name} is at its limit"
-    key = "limit_and_slots" if 1 / MARGIN < unused < MARGIN else "at_limit"
+    key = (
+        "limit_and_slots" if 1 / MARGIN < _tightness(seen, line, allowance) < MARGIN else "at_limit"
+    )
     if allowance.held_until > allowance.now:
         for_all = seen.allowances[rule.name, EVERYONE].held_until > allowance.now
         key, headline = "hold", f"{limit_name(rule.name)} is on hold"
         headline += "" if for_all else " for some tenants"
     state = f"{limit_name(rule.name)}{whose} {_limit_state(allowance, closed)}"
     return worded(key, "limit", rule.name, state=state, closed=headline)
+
+
+def _holds_up(seen: Snapshot, line: Waiting, allowance: Allowance) -> bool:
+    """Say whether these jobs would start sooner without this limit."""
+    kind, slots, rule = line.kind, seen.slots(line.kind), allowance.limit
+    closed, tightness = _closed_for(line, allowance), _tightness(seen, line, allowance)
+    if allowance.held_until > allowance.now:
+        return True
+    if slots.consumers or not _full(slots):
+        # A saturated limit may look open, if read between two starts. Blame it anyway if a worker
+        # that is running other jobs has left a slot free while these jobs waited over PICK_UP.
+        passed_over = slots.active and seen.now - line.oldest > PICK_UP
+        # Workers record when they meet a limit, but only one that all tenants share.
+        unlearned = bool(rule.rate) and kind.task not in seen.mean_runs
+        may_be_met = slots.consumers or tightness > 1 or unlearned
+        met = may_be_met if rule.per_tenant else kind.task in seen.lately_limited
+        return closed > 0 or (passed_over and met)
+    # A rate limit closes after every start, which delays nothing if no slot is free. So blame a
+    # limit only if it stays closed for longer than a job runs, or has lately been used up.
+    if max(NOTABLE_WAIT, seen.mean_runs.get(kind.task, 0.0)) < closed < math.inf:
+        return True
+    use, cost = seen.use[rule.key(kind.tenant)], cost_of(line.costs, rule.name)
+    at_once = use.slots if use.ended else allowance.running
+    if at_once >= USED_UP * (rule.concurrency or math.inf):
+        return closed == math.inf or tightness > 1 / MARGIN
+    if not rule.rate or allowance.debt + cost + rule.rate < (rule.burst or 0.0):
+        return False
+    spent = use.rate + cost / ACTIVE if use.rate or closed else 0.0
+    return spent >= USED_UP * rule.rate and tightness > 1 / MARGIN
+
+
+def _closed_for(line: Waiting, allowance: Allowance) -> float:
+    return allowance.opens_at(cost_of(line.costs, allowance.limit.name)) - allowance.now
+
+
+def _tightness(seen: Snapshot, line: Waiting, allowance: Allowance) -> float:
+    """Divide what the slots could do of these jobs by what a limit allows."""
+    rule, run = allowance.limit, seen.mean_runs.get(line.kind.task, math.inf)
+    allowed = slots_allowed(rule, run, cost_of(line.costs, rule.name))
+    return seen.slots(line.kind).usable / allowed
 
 
 def _limit_state(allowance: Allowance, closed_for: float) -> str:

@@ -241,7 +241,8 @@ def _tenants_share(store: Store, seen: Snapshot, job: JobDetail) -> str:
     told = f" Tenants share slot time: {who} {own:,} of the {count(total, 'running job')}"
     if most := max(filter(None, running), key=running.__getitem__, default=None):
         told += f", and {most!r} has {running[most]:,}"
-    return f"{told}."
+    outranked = any(k.queue == queue and k.priority > job.row.kind.priority for k in seen.lines)
+    return f"{told}." + " Jobs of a higher priority go first, whatever their tenant." * outranked
 
 
 def _flow(session: Session, job: JobDetail) -> FlowState | None:

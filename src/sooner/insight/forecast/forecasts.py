@@ -151,6 +151,8 @@ def drain(seen: Snapshot, backlog: Backlog) -> Drain:
         return Drain("unknown", None, held, _TOO_COMPLEX)
     if seconds == math.inf:
         return Drain("unknown", None, held, "run times are not learned yet")
+    if starts.turnaround(backlog) > max(0.1, seconds / 4):
+        return Drain("unknown", None, held, "the jobs are too short to forecast")
     return Drain("draining", seconds, held, f"but for {these}" if unforeseen and not held else "")
 
 

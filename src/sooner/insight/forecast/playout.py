@@ -110,6 +110,9 @@ class Playout:
             elapsed = self._now - job.started_at
             left = self._times.remainder(job.kind, elapsed, self._random.random())
             run = Run(job.kind, job.ready_at, self._now)
+            # The limits were read after these jobs were, so their own counts may differ.
+            for _, allowance, _ in self._limits(job.kind):
+                allowance.running += 1
             self._occupy(_Batch(run, pools.get(job.worker), self._timed(job.kind, left)))
 
     def start_of(self, target: Target, traffic: Traffic | None = None) -> float:
@@ -334,7 +337,7 @@ class Playout:
                 if not (rule.burst or rule.per_tenant):  # as in `Division`
                     costs = (n for (_, name), n in self._backlog.costs.items() if name == rule.name)
                     rule = replace(rule, burst=max(costs, default=0.0))
-                self._allowances[key] = replace(stored, limit=rule)
+                self._allowances[key] = replace(stored, running=0, limit=rule)
             allowance = self._allowances[key]
             since, allowance.now = allowance.now, self._now
             allowance.refill(allowance.debt, since)

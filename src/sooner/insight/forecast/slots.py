@@ -42,7 +42,7 @@ def slots_needed(backlog: Backlog, wait: float) -> dict[str, int]:
             probes[kind.task] += more
             wanted[kind] += more
     needed = defaultdict[str, float](float)
-    for kind, slots in _within_limits(backlog, wanted).items():
+    for kind, slots in _within_limits(backlog, wanted, wait).items():
         needed[kind.queue] += max(slots, busy[kind])
     # A queue with any job needs at least one slot. So does a queue that is shut by a `gate`
     # condition, since only a running worker can notice that the condition has cleared.
@@ -61,7 +61,7 @@ def _expected(backlog: Backlog, window: float) -> dict[Kind, float]:
     return calm | {kind: rate for kind, rate in lately.items() if growth[kind.queue] > 0}
 
 
-def _within_limits(backlog: Backlog, wanted: dict[Kind, float]) -> dict[Kind, float]:
+def _within_limits(backlog: Backlog, wanted: dict[Kind, float], wait: float) -> dict[Kind, float]:
     """Reduce each count of wanted slots to what concurrency and rate limits would allow."""
     # The demand on each limit's concurrency and on its rate, as a fraction of what it allows.
     at_once, starts = defaultdict[LimitKey, float](float), defaultdict[LimitKey, float](float)
@@ -69,7 +69,10 @@ def _within_limits(backlog: Backlog, wanted: dict[Kind, float]) -> dict[Kind, fl
         rate = slots / backlog.times.mean(kind) if backlog.times.known(kind) else 0.0
         for rule, cost in backlog.limits_of(kind):
             at_once[rule.key(kind.tenant)] += slots / (rule.concurrency or math.inf)
-            starts[rule.key(kind.tenant)] += rate * cost / (rule.rate or math.inf)
+            stored = backlog.allowances.get(rule.key(kind.tenant))
+            unspent = max(0.0, rule.burst - stored.debt) if rule.burst and stored else 0.0
+            allowed = (rule.rate or math.inf) + unspent / wait
+            starts[rule.key(kind.tenant)] += rate * cost / allowed
 
     def excess(kind: Kind) -> float:
         keys = (rule.key(kind.tenant) for rule in backlog.limits.get(kind.task, ()))

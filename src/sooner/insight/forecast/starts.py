@@ -15,6 +15,7 @@ from sooner.insight.forecast.playout import Playout, Target, TooComplex, Traffic
 PLAYOUTS = 9
 MOVES = 1000  # once one forecast's simulations total this many picks and arrivals, no more begin
 TOLERANCE = 1.25  # a start is unknown if jobs of unknown length could delay it by over this factor
+TURNAROUND = 0.002  # about the seconds that a worker takes to refill a slot; run times omit them
 LOOK_BACK = 5  # arrivals are averaged over this many times the wait
 MOST_LOAD = 0.9  # in the long run, arrivals are taken to fill at most this fraction of the slots
 RUSH = 2.0  # for the latest start, light traffic is taken to come this many times as fast
@@ -55,6 +56,17 @@ def start(backlog: Backlog, target: Target) -> Start:
 def drain(backlog: Backlog) -> float:
     """Return the seconds until all startable jobs end if no more arrive, or inf if unknown."""
     return median(_play(backlog, Playout.drain))
+
+
+def turnaround(backlog: Backlog) -> float:
+    """Return about how long the backlog's slots could stand empty between its jobs, in all."""
+    slots = sum(pool.slots for pool in backlog.pools)
+
+    def at_once(kind: Kind) -> int:
+        return min([slots, *(rule.concurrency or slots for rule, _ in backlog.limits_of(kind))])
+
+    startable = filter(backlog.can_start, backlog.lines)
+    return TURNAROUND * sum(backlog.jobs(kind) / at_once(kind) for kind in startable)
 
 
 def _play(backlog: Backlog, ask: Callable[[Playout], float]) -> list[float]:
