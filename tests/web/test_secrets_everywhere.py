@@ -3,13 +3,15 @@
 import base64
 import hashlib
 import re
+from contextlib import closing
 
 import pytest
 from click.testing import CliRunner
 from pydantic import SecretBytes, SecretStr
 
-from sooner import Secret
+from sooner import App, InvalidArguments, Secret
 from sooner.cli import COMMANDS, main
+from sooner.client.remote import spec_of
 from sooner.testing import run_jobs
 from tests.dumps import dump
 from tests.keys import NEW, OLD, use_keys
@@ -157,6 +159,24 @@ def test_a_worker_that_lacks_the_key_leaves_the_job_and_why_says_so(project, mon
     project.env["SOONER_KEYS"] = f"{NEW},{OLD}"
     project.worker("--processes", 1)
     assert job.result(60) == Secret(MARK)
+
+
+def test_plain_text_for_a_secret_is_refused_where_the_code_is_missing(url, app, api, monkeypatch):
+    def enter(token: SecretStr | None) -> bool:
+        return token == SecretStr(MARK)
+
+    use_keys(monkeypatch, OLD)
+    with closing(App(url)) as worker:
+        app.store.registry.save({"enter": spec_of(worker.task(name="enter")(enter))})
+        assert (
+            "is a secret"
+            in api.call("jobs", task="enter", arguments={"token": MARK}, expect=422)["message"]
+        )
+        with pytest.raises(InvalidArguments, match="'token' is a secret"):
+            app.remote("enter").enqueue(MARK)
+        job = app.remote("enter").enqueue(Secret(MARK))
+        run_jobs(worker)
+    assert job.result(0) is True and not leaks(dump(app.store))
 
 
 def test_a_consumer_over_http_leaves_a_job_that_holds_a_secret(app, api, monkeypatch):

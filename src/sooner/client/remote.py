@@ -30,7 +30,7 @@ def spec_of(task: Task[..., Any]) -> TaskSpec:
         (each.name, int(each.kind), each.default is not each.empty)
         for each in task.codec.signature.parameters.values()
     )
-    return TaskSpec(task.defaults, parameters, task.config.computed)
+    return TaskSpec(task.defaults, parameters, task.config.computed, task.codec.secrets())
 
 
 class Directory:
@@ -66,7 +66,10 @@ class Directory:
         if task := self._tasks.get(name):
             return Enqueuer(task, given)
         if spec:
-            return Enqueuer(self._stub(name, spec.parameters), given, spec.options)
+            stub = self._stub(name, spec.parameters)
+            for call in calls if spec.secrets else ():
+                check_secrets(name, spec, stub.codec.by_name(*call))
+            return Enqueuer(stub, given, spec.options)
         if any(args for args, _ in calls):
             raise InvalidArguments(
                 f"cannot enqueue {name}: no worker has registered its parameters, so give its"
@@ -138,6 +141,16 @@ def check_computed(name: str, spec: TaskSpec, given: Options) -> None:
         if option not in _WITHOUT:
             raise InvalidInput(f"cannot enqueue by name: {cause}; give {option}= with the job")
         _warn_once(f"{cause}; a job that is enqueued by name {_WITHOUT[option]}")
+
+
+def check_secrets(name: str, spec: TaskSpec, arguments: Mapping[str, object]) -> None:
+    """Refuse plain text for a parameter that is a secret, as it would be stored unencrypted."""
+    for parameter in spec.secrets:
+        if isinstance(arguments.get(parameter), str | bytes):
+            raise InvalidArguments(
+                f"cannot enqueue {name} by name: argument {parameter!r} is a secret, so give it as"
+                " a sooner.Secret, or over HTTP to a server that has the task's code"
+            )
 
 
 def _stub(

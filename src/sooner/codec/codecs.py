@@ -305,6 +305,12 @@ class Codec:
             return self._required, types
         return list(self._parameters)
 
+    def secrets(self) -> tuple[str, ...]:
+        """Name the parameters whose type is a secret."""
+        with suppress(Exception):  # resolving an annotation runs the user's code
+            return tuple(n for n, c in self._arguments.items() if convert.is_only_secret(c.type))
+        return ()
+
     def _fields(self, payload: str) -> dict[str, Any]:
         try:
             fields = self._plain_fields(payload)

@@ -295,6 +295,11 @@ def unsendable(type_: Any, depth: int = 0) -> str | None:
     return None if sendable else kind.__name__
 
 
+def is_only_secret(type_: Any) -> bool:
+    kinds = {_unpack(member)[0] for member in _members(type_)} - {NoneType}
+    return bool(kinds) and all(map(is_secret, kinds))
+
+
 def holds_records(type_: Any, depth: int = 0) -> bool:
     """Say whether a type may hold a class with fields. A recursive alias is assumed to."""
     kind, arguments = _unpack(type_)

@@ -21,6 +21,7 @@ class TaskSpec(Struct, frozen=True):
     options: Mapping[str, Any]  # the defaults that the task gives its jobs
     parameters: tuple[tuple[str, int, bool], ...]  # name, `Parameter.kind`, whether it is optional
     computed: tuple[str, ...]  # the options that the task works out from a job's arguments
+    secrets: tuple[str, ...] = ()  # the parameters that take only a secret
 
 
 class Registry(StorePart):
@@ -35,12 +36,13 @@ class Registry(StorePart):
 
 def _encode(spec: TaskSpec) -> str:
     fields = {**spec.options, "parameters": spec.parameters, "computed": spec.computed}
-    return msgspec.json.encode(fields).decode()
+    return msgspec.json.encode(fields | {"secrets": spec.secrets}).decode()
 
 
 def _decode(text: str) -> TaskSpec:
     options = msgspec.json.decode(text)
     parameters, computed = options.pop("parameters"), options.pop("computed")
+    secrets = options.pop("secrets", ())
     # Version 0.2 stored 0 for a task with no priority, whose job takes that of its flow.
     options["priority"] = options.get("priority") or None
-    return TaskSpec(options, tuple(map(tuple, parameters)), tuple(computed))
+    return TaskSpec(options, tuple(map(tuple, parameters)), tuple(computed), tuple(secrets))

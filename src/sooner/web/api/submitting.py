@@ -2,9 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 
+import msgspec
+
 from sooner.client.app import App
 from sooner.client.producer import InsertBatch
-from sooner.client.remote import check_computed
+from sooner.client.remote import check_computed, check_secrets
 from sooner.core import checks
 from sooner.core.limits import LimitRule
 from sooner.core.options import JOB_OPTIONS, checked_costs
@@ -46,6 +48,7 @@ def _build(
         given["costs"] = _costs(name, submission.costs, limits.get(name, ()))
         if spec:
             check_computed(name, spec, given)
+            check_secrets(name, spec, msgspec.json.decode(payload) if spec.secrets else {})
         return app.directory.enqueuer(name, spec, given).pack_encoded([payload])
     if submission.costs:
         raise InvalidInput(
