@@ -8,6 +8,7 @@ import click
 from sooner.cli.common import json_option, print_json, print_table, with_store
 from sooner.insight import status as insight
 from sooner.insight.forecast.forecasts import USUAL_WAIT
+from sooner.scheduling.auto.recipe import label_name
 from sooner.store import Store
 from sooner.support.text import count, duration, printable
 
@@ -95,7 +96,7 @@ def _kind_row(kind: insight.KindStatus, several_queues: bool) -> tuple[object, .
     details = [
         f"queue {kind.queue}" if several_queues else "",
         f"priority {kind.priority}" if kind.priority else "",
-        f"label {kind.label}" if kind.label else "",
+        label_name(kind.label, "label "),
         f"size under {kind.sizes[1]:,}" if kind.sizes else "",
         "between two waits" if kind.suspends else "",
     ]

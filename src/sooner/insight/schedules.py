@@ -46,7 +46,7 @@ def statuses(store: Store, rows: Sequence[ScheduleRow]) -> list[ScheduleStatus]:
         times = row.task, row.expression, row.zone, row.next_at, overdue
         last = row.last_at, row.last_job, states.get(row.last_job or "")
         found.append(
-            ScheduleStatus(row.title, row.declared, *times, *last, row.missed, row.missed_at)
+            ScheduleStatus(row.title, bool(row.declared), *times, *last, row.missed, row.missed_at)
         )
     return found
 

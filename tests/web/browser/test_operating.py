@@ -158,7 +158,7 @@ def test_a_schedule_shows_its_last_run_and_missed_ticks_and_can_be_run_now(app, 
     visit()
     page.get_by_role("navigation", name="Pages").get_by_role("link", name="Schedules").click()
     row = page.locator("tbody tr")
-    expect(row).to_contain_text("never")
+    expect(row).to_contain_text("none recorded")
     press(row, "Run now")
     expect(page.get_by_role("status")).to_contain_text("will enqueue the job")
     scheduler.work()

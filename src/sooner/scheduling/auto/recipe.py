@@ -118,6 +118,13 @@ def is_learned(label: str) -> bool:
     return _LEARNED.fullmatch(label) is not None
 
 
+def label_name(label: str, prefix: str = "") -> str:
+    """Name a label for a reader. A learned one is a hash, so its values cannot be shown."""
+    if is_learned(label):
+        return f"similar calls, group {int(label[-3:], 16) + 1}"
+    return label and prefix + label
+
+
 def size_of(kind: Kind) -> float | None:
     """Return the size bin's lower edge. Storing a job's exact size would reveal an argument."""
     return None if kind.size_bin == NO_SIZE else 2.0 ** (kind.size_bin - 1)

@@ -15,7 +15,7 @@ from sooner.insight.report.tables import moment, shares
 from sooner.insight.report.verdicts import MEANINGS
 from sooner.insight.schedules import missed_ticks
 from sooner.insight.status import KindStatus
-from sooner.scheduling.auto.recipe import is_learned
+from sooner.scheduling.auto.recipe import label_name
 from sooner.store.jobs.failures import inner_errors, origin
 from sooner.store.queries.browsing import Listing
 from sooner.support.text import count, duration, one_line, printable
@@ -26,6 +26,7 @@ __all__ = [
     "TONES",
     "count",
     "inner_errors",
+    "label_name",
     "missed_ticks",
     "moment",
     "origin",
@@ -80,11 +81,6 @@ def span(seconds: float) -> str:
 def line(error: Failure | str | None, length: int = 200) -> str:
     text = str(error or "")
     return one_line(text[:length]) + "…" * (len(text) > length)
-
-
-def label(name: str) -> str:
-    """Name a label. A learned one is a hash of the arguments that a task's run time follows."""
-    return f"similar calls, group {int(name[-3:], 16) + 1}" if is_learned(name) else name
 
 
 def awaited(wait: str) -> str:
@@ -143,7 +139,7 @@ def busiest(kinds: list[KindStatus], start: int, most: int) -> list[tuple[str, K
         parts = [
             f"queue {kind.queue}" if len(queues) > 1 else "",
             f"priority {kind.priority}" if len(lanes) > 1 else "",
-            label(kind.label),
+            label_name(kind.label),
             "size {}\N{EN DASH}{}".format(*map(compact, kind.sizes)) if kind.sizes else "",
         ]
         named.append((", ".join(filter(None, parts)) or "no label or size", kind))
