@@ -118,18 +118,28 @@ def _registered(trial: Solo, workers: int) -> bool:
 
 @on("postgres")
 def enqueue_cost(bench: Bench) -> Figures:
-    """What a job costs the server at 200 single enqueues a second, by the number of workers."""
-    jobs = bench.sized(2000)
-    for workers in (1, *bench.sizes(10, 30)):
-        with Solo(bench, jobs, "bare") as trial, Meter(trial.url) as meter:
+    """What single enqueues cost the server, with one idle worker and with 30.
+
+    A worker also has costs that no job causes, so this compares two rates.
+    """
+    seconds, slow, fast = max(0.05, 10 * bench.size), 100, 400
+    for workers in (1, bench.sized(30)):
+        with Solo(bench, round(fast * seconds), "bare") as trial, Meter(trial.url) as meter:
             trial.work("--slots 1", workers)
             time.sleep(6 * bench.size)  # until they have counted each other
-            before, sent = meter.read(), np.zeros(jobs)
-            pacing.send(trial.app.tasks["mark"].enqueue, sent, 200)
-            trial.wait_for_all()
-            for what, value in cost_of(jobs, before, meter.read()):
-                yield f"{workers} worker(s): {what}", value
-            yield f"{workers} worker(s): pick-up, median ms", 1000 * np.median(trial.stamps - sent)
+            costs = {}
+            for rate in (slow, fast):
+                trial.stamps[:] = 0
+                before, sent = meter.read(), np.zeros(round(rate * seconds))
+                pacing.send(trial.app.tasks["mark"].enqueue, sent, rate)
+                trial.wait_for_all(0, len(sent))
+                costs[rate] = dict(cost_of(len(sent), before, meter.read()))
+                pick_up = 1000 * np.median(trial.stamps[: len(sent)] - sent)
+                for what, value in {**costs[rate], "pick-up, median ms": pick_up}.items():
+                    yield f"{workers} worker(s), {rate} jobs/s: {what}", value
+            for what in costs[fast]:
+                added = (fast * costs[fast][what] - slow * costs[slow][what]) / (fast - slow)
+                yield f"{workers} worker(s), each further job: {what}", added
 
 
 MEASURES = old_transaction, old_transaction_peers, idle_fleet, enqueue_cost

@@ -277,7 +277,7 @@ class Dispatcher:
         if self.listener is None:
             self._completer.retry_now()
         notifications, changed = self._waking.read()
-        if changed:
+        if changed and (self._in_flight.jobs or not self._waking.muted):
             self._polling, self._reconciling = Periodic(), Periodic()
         self._notified = bool(notifications)
         for notification in notifications:

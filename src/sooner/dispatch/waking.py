@@ -22,7 +22,7 @@ ACTIVE_POLL_SECONDS = 0.25  # the longest between polls, if work has been seen l
 QUIET_SECONDS = 5.0  # that is, this recently
 MAX_MISSES = 4  # a worker stops listening once it has been woken for nothing more often than this
 MISSES_A_SECOND = 2  # this many are forgotten each second
-MUTE_SECONDS = 1.0
+MUTE_SECONDS = 2.0
 
 
 class Waking:

@@ -38,14 +38,13 @@ class Maintenance(Service):
         self._dead_rows = DeadRows(store.db)
         self._rescue_at = self._sweep_at = self._follow_at = self._prune_at = 0.0
         self._spacing = 1.0  # what other workers also do is done this many times less often
-        self._busy = False  # whether jobs have ended since the last round
         self._pruning: Iterator[None] | None = None
         self._settled = 0  # counts stored outcomes; only the dispatcher's thread writes it
         self._prune_after = 0.0  # old jobs are deleted early once `_settled` passes this
 
     def count_settled(self, count: int) -> None:
         """Count ended jobs, so a busy worker deletes old ones early to keep the store small."""
-        self._settled, self._busy = self._settled + count, True
+        self._settled += count
         if self._retention and self._settled > self._prune_after and not self._pruning:
             self.wake()
 
@@ -62,8 +61,7 @@ class Maintenance(Service):
         try:
             if start >= self._rescue_at:
                 self._rescue_at = start + (0 if self._rescuer.run() >= BATCH else self._interval)
-                busy, self._busy = self._busy, False
-                self._dead_rows.step_past(1.0 if busy else self._spacing)
+                self._dead_rows.step_past(self._spacing)
             if start >= self._sweep_at:
                 self._sweep_at = start + self._interval * (min(self._spacing, MAX_SPACING) - 1)
                 if start >= self._follow_at:

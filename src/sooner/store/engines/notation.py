@@ -98,17 +98,19 @@ def _past_dead_rows(sql: str) -> str:
         return f"FROM ({rows}) AS {alias or table}"
 
     def join(match: re.Match[str]) -> str:
-        name, other = match.groups()
+        name, column, other = match.groups()
         if name not in tables:
             return match[0]
-        # Naming the other side keeps the planner from scanning this table by generation alone.
+        # Naming the other side keeps the planner from scanning this table by generation alone. It
+        # may skip an {is} that follows the generation in a key, but not a BETWEEN.
         current = f"CASE WHEN {other} IS NOT NULL THEN {_generation(tables[name])} END"
-        return f"{name}.generation = {current} AND {match[0]}"
+        between = f"{name}.{column} BETWEEN {other} AND {other}"
+        return f"{name}.generation = {current} AND {between} AND {match[0]}"
 
     sql = re.sub(r"UPDATE sooner\.job\s+SET", r"\g<0> written = DEFAULT,", sql)
     sql = re.sub(rf"(?s)INSERT INTO {_TABLE}.*?ON CONFLICT \(", r"\g<0>generation, ", sql)
     sql = re.sub(rf"(?<!DELETE )FROM {_TABLE}", read, sql)
-    return re.sub(r"(\w+)\.\w+ \{is ([^{}]+)\}", join, sql)
+    return re.sub(r"(\w+)\.(\w+) \{is ([^{}]+)\}", join, sql)
 
 
 def _any(source: str) -> str:

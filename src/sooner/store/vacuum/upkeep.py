@@ -5,7 +5,7 @@ version of its row. So their keys include a *generation*, which `notation.py` ad
 Moving all the live rows to a new generation leaves the old versions where no lookup goes.
 """
 
-import math
+import random
 from contextlib import suppress
 from time import monotonic
 from typing import NamedTuple
@@ -124,19 +124,22 @@ class DeadRows:
 
     def __init__(self, db: Database) -> None:
         self._db = db
-        self._checked_at = -math.inf
+        self._check_at, self._checks = 0.0, 0
         self._next_xid = 0  # as of the last check
         self._oldest_xid: int | None = None  # set while vacuum is held back
 
     def step_past(self, spacing: float = 1.0) -> None:
-        """Check on vacuum, `spacing` times less often while all is well, and act if it is held."""
-        every = HELD_SECONDS * (spacing if self._oldest_xid is None else 1)
-        if self._db.many_writers and monotonic() >= self._checked_at + every:
+        """Check on vacuum, and act if it is held back. A fleet's workers give a wider `spacing`."""
+        if self._db.many_writers and monotonic() >= self._check_at:
             with self._db.session() as session:
                 next_xid, behind, *_ = session.query(_OLDEST)[0]
                 oldest = next_xid - behind
                 self._oldest_xid = oldest if oldest < self._next_xid else None
-                self._checked_at, self._next_xid = monotonic(), next_xid
+                self._checks, self._next_xid = self._checks + 1, next_xid
+                # It takes two checks to find a transaction old, so they come in pairs.
+                soon = self._checks % 2 or self._oldest_xid is not None
+                gap = 1 if soon else random.uniform(1, 2 * spacing - 1)
+                self._check_at = monotonic() + gap * HELD_SECONDS
                 if self._oldest_xid is None:  # wait, as other workers may just have noticed it
                     session.query(_DROP, seconds=HELD_SECONDS)
         if self._oldest_xid is not None:
