@@ -7,7 +7,9 @@ import pytest
 
 from sooner.core.attempts import MAX_LOST, RetryPolicy
 from sooner.core.limits import EVERYONE
+from sooner.core.records import WorkerSpec
 from sooner.store.jobs import claims as claiming
+from sooner.store.jobs.claims import ClaimRequest
 from tests.store.driver import BOOM, HOUR, at_once, ids, job
 
 SHARED = ("shared", EVERYONE)
@@ -239,3 +241,21 @@ def test_claim_whose_row_a_restore_replaces_before_its_arguments_are_read_is_dro
     store.enqueue([job(name, coalesce=name) for name in "abc"])
     monkeypatch.setattr(claiming, "_load_payloads", load_after_restore)
     assert ids(jobs.claim()) == ["a", "c"]
+
+
+def test_a_job_that_has_ended_but_is_not_yet_stored_is_not_counted_beside_the_next(jobs):
+    def start(id, worker, mark):
+        jobs.add(id, task=id)
+        [line] = jobs.lines(1)
+        jobs.store.claims.claim(ClaimRequest(worker, [line], marks={line.kind: mark}))
+
+    def counted():
+        return {run.kind.task for run in jobs.store.claims.running_elsewhere(jobs.worker, None)}
+
+    two_slots = jobs.store.workers.register(WorkerSpec("other", slots=2), HOUR)
+    start("long", two_slots, -1)
+    start("ended", two_slots, 1)
+    assert counted() == {"long", "ended"}
+    jobs.wait(1)
+    start("next", two_slots, 1)
+    assert counted() == {"long", "next"}

@@ -78,10 +78,18 @@ _POLL = f"""
             {shares.HAS_ARRIVALS} OR {shares.HAS_OPEN} AS tenants
     ) AS timers LEFT JOIN ({HEADS}) AS heads ON TRUE
 """
+# A worker refills a slot before it stores the last outcome, so it can show more jobs than slots.
+# The excess is taken from its overtakers: counting one too many would give a slot to a long job.
 _ELSEWHERE = f"""
-    SELECT ready_at, started_at, overtook, {kinds.COLUMNS} FROM sooner.job
-    WHERE {RUNNING} AND overtook IS NOT NULL AND worker <> :worker
-        AND (:everywhere OR queue {{in :queues TEXT}})
+    SELECT ready_at, started_at, overtook, {kinds.COLUMNS} FROM (
+        SELECT ready_at, started_at, overtook, {kinds.COLUMNS}, worker,
+            row_number() OVER (PARTITION BY worker ORDER BY overtook, started_at DESC) AS slot
+        FROM sooner.job WHERE {RUNNING} AND overtook IS NOT NULL AND worker <> :worker
+    ) AS run
+    WHERE (:everywhere OR queue {{in :queues TEXT}}) AND (
+        slot = 1
+        OR slot <= coalesce((SELECT slots FROM sooner.worker_session WHERE id = run.worker), slot)
+    )
 """
 # `_CLAIM` returns no arguments for a large job. Nor does it for a coalesced one, as it cannot see a
 # newer call that is merged in while the statement runs. This reads the arguments afterwards.
