@@ -123,7 +123,8 @@ class Planner:
             self.filling.pop(kind, None)
             self.see(kind, [ready_at], more, now)
         shallow = [k for k, (_, more) in lines.items() if more and len(self.heads[k].ready) == 1]
-        if len(shallow) <= FEW_LINES:  # with many kinds, read more of each only when it is picked
+        # With many kinds, or other workers taking their jobs, read more of one when it is picked.
+        if len(shallow) <= FEW_LINES and now >= self.contended_until:
             self.stale.update(shallow)
 
     def arrived(self, kind: Kind, ready_at: float) -> None:
