@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+from msgspec import Struct
+
 from sooner.core.records import Retention, State
 from sooner.store.engines.database import Database
 from sooner.store.fleet.estimates import drop_oldest
@@ -24,7 +26,7 @@ _OLDEST = """
     ORDER BY finished_at LIMIT :limit
 """
 _OLDEST_KEPT = """
-    SELECT finished_at FROM sooner.job WHERE state = :state AND finished_at IS NOT NULL
+    SELECT finished_at FROM sooner.job WHERE state = :state AND finished_at >= :after
     ORDER BY finished_at DESC LIMIT 1 OFFSET :keep - 1
 """
 # A worker that still has running jobs keeps its row, which is the lease on them. Its row can look
@@ -37,22 +39,36 @@ _OLD_WORKERS = """
             WHERE state = 'running' AND worker = worker_session.id AND external IS NULL
         )
 """
-_SPAN = "SELECT (SELECT max(seq) FROM sooner.job) - (SELECT min(seq) FROM sooner.job)"
+_SEQS = """
+    SELECT (SELECT min(seq) FROM sooner.job WHERE seq >= :after), (SELECT max(seq) FROM sooner.job)
+"""
 
 
-def prune(db: Database, retention: Retention, *, only: str | None = None) -> Iterator[None]:
+class Progress(Struct):
+    """How far earlier prunings have got. Starting there passes over the rows that they deleted."""
+
+    seq: int = 0
+    until: dict[State, float] = {}
+
+
+def prune(
+    db: Database, retention: Retention, *, only: str | None = None, done: Progress | None = None
+) -> Iterator[None]:
     """Delete old jobs and other history, yielding between batches so the caller can do other work.
 
     With `only`, such as "celery", delete the jobs and workers of that system, and not Sooner's own.
     """
-    now, span = db.now(), db.value(_SPAN) or 0
+    now, done = db.now(), done or Progress()
+    [(first, last)] = db.query(_SEQS, after=done.seq)
+    done.seq, span = (first, last - first) if first else (done.seq, 0)
     for state in ("cancelled", "succeeded", "failed", "expired"):  # dependents before parents
         seconds, jobs = retention.bounds(state)
-        until = now - seconds if seconds else 0.0
+        after, until = done.until.get(state, 0.0), now - seconds if seconds else 0.0
         if jobs and span >= jobs:
-            until = max(until, db.value(_OLDEST_KEPT, state=state, keep=jobs) or 0.0)
-        if until:
-            yield from _prune_until(db, state, until, only)
+            until = max(until, db.value(_OLDEST_KEPT, state=state, after=after, keep=jobs) or 0.0)
+        if until > after:
+            yield from _prune_between(db, state, after, until, only)
+            done.until[state] = until
     horizon = now - retention.seconds
     db.query(_OLD_WORKERS, horizon=horizon, only=only)
     if not only:
@@ -67,8 +83,10 @@ def prune(db: Database, retention: Retention, *, only: str | None = None) -> Ite
         yield
 
 
-def _prune_until(db: Database, state: State, until: float, only: str | None) -> Iterator[None]:
-    after, limit = 0.0, BATCH
+def _prune_between(
+    db: Database, state: State, after: float, until: float, only: str | None
+) -> Iterator[None]:
+    limit = BATCH
     while True:
         with db.session() as session:
             rows = session.query(

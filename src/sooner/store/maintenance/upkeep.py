@@ -20,7 +20,7 @@ from sooner.store.jobs.locking import BATCH, LockedJob
 from sooner.store.maintenance import pruning
 from sooner.store.sharing import shares
 from sooner.store.transactions import outbox
-from sooner.store.vacuum.bookmarks import ENDED, EXPIRING, SCHEDULED, UNADMITTED
+from sooner.store.vacuum.bookmarks import ENDED, EXPIRING, NO_BOOKMARK, SCHEDULED, UNADMITTED
 
 _NEXT_DUE = f"SELECT {SCHEDULED.first()}, {shares.NEXT_OPENING}, {{now}}"
 _PROMOTE = f"""
@@ -52,6 +52,7 @@ class Maintenance:
         # `expire` resumes at this expiry time, to skip the dead index entries of its last batch.
         self._expired_until = 0.0
         self._followed_at = 0.0
+        self._pruned = pruning.Progress()
 
     def promote(self) -> Notification:
         """Make due jobs ready, and resume tenants whose limits have room. Say when more is due."""
@@ -117,7 +118,11 @@ class Maintenance:
         self._followed_at = now
 
     def prune(self, retention: Retention) -> Iterator[None]:
-        yield from pruning.prune(self._db, retention)  # first: only this works on a full disk
+        # Starting afresh finds the jobs that had to be kept last time, but passes each dead row.
+        if self._db.value(f"SELECT {NO_BOOKMARK}"):
+            self._pruned = pruning.Progress()
+        # This comes first, as only this works on a full disk.
+        yield from pruning.prune(self._db, retention, done=self._pruned)
         workers = [worker.spec for worker in Workers(self._db).live()]
         paused = Control(self._db).paused()
         yield from unserved.expire(self._db, workers, paused, retention.unserved)
