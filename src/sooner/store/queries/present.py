@@ -186,7 +186,9 @@ class Snapshot:
         """Average the latest runs, for each worker's id and for each limit."""
         since = ended[-1][4] if len(ended) == MAX_ENDED else now - ACTIVE
         held = [*self.running, *(claim for claim in self.claims if claim.rides)]
-        runs = [(r.kind.task, r.kind.tenant, r.worker, r.started_at, 0, *r[-2:]) for r in held]
+        runs = [
+            (r.kind.task, r.kind.tenant, r.worker, r.started_at, 0, r.costs, r.rides) for r in held
+        ]
         window, uses = max(now - since, 1e-3), defaultdict[int | LimitKey, Use](Use)
         for task, tenant, worker, start, end, costs, rides in (*ended, *runs):
             rules = (rule for rule in self.limits.get(task, ()) if rule.costed or not rides)
