@@ -14,7 +14,7 @@ import pytest
 
 from sooner.core.attempts import Failure
 from sooner.core.limits import LimitRule
-from sooner.core.records import Selection, WorkerSpec
+from sooner.core.records import BatchRule, Selection, WorkerSpec
 from sooner.insight import alerts, obstacles
 from sooner.insight.causes import ADVICE, TABLE
 from sooner.insight.report import verdicts
@@ -130,6 +130,14 @@ def slow_consumers(fleet):
     yield
     fleet.start(None)
     fleet.start(None)
+
+
+@incident("batch", never=["idle", "slots"])
+def a_long_wait_for_full_batches(fleet):
+    fleet.start(4, batches={"work": BatchRule(max_wait=4)})
+    fleet.stream()
+    yield
+    redeploy(fleet, 4, batches={"work": BatchRule(max_wait=0.1)})
 
 
 @incident("reserved", never=["slots", "enough_slots"])

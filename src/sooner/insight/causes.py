@@ -26,6 +26,7 @@ class Cause(IntEnum):
     PAUSED = auto()
     GATE = auto()
     LIMIT = auto()
+    BATCH = auto()
     RESERVED = auto()
     NO_WORKER = auto()
     IDLE = auto()
@@ -160,6 +161,13 @@ TABLE = {
         "Raise the limit and add slots. They allow about as much, so neither helps alone."
     ),
     "hold": _limit("It opens by itself. A higher limit or more slots will not help.", after=0.0),
+    "batch": Wording(
+        Cause.BATCH,
+        "it waits up to {left} more for other jobs to fill its batch",
+        "These jobs waited for their batches to fill. A shorter `max_wait` starts them sooner, "
+        "in smaller batches. More slots will not help.",
+        "filling a batch",
+    ),
     "reserved": _backlog(
         Cause.RESERVED,
         "--reserve keeps the free slots for priority 0 and above",

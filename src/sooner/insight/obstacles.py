@@ -42,6 +42,8 @@ def obstacle(seen: Snapshot, jobs: Waiting, needed: Mapping[str, int] | None = N
     if jobs.state == "ready":
         # Jobs of one kind start in order, so whatever blocks the oldest blocks them all.
         line = seen.lines.get(jobs.kind, jobs)
+        if not lasting and (due := seen.fills_at(line)):
+            return worded("batch", "task", jobs.kind.task, left=duration(due - seen.now))
         return lasting or _limit(seen, line) or _slots(seen, line, needed)
     if lasting and jobs.overdue(seen.now):
         return lasting
@@ -169,7 +171,7 @@ def _holds_up(seen: Snapshot, line: Waiting, allowance: Allowance) -> bool:
     # limit only if it stays closed for longer than a job runs, or has lately been used up.
     if max(NOTABLE_WAIT, seen.mean_runs.get(kind.task, 0.0)) < closed < math.inf:
         return True
-    use, cost = seen.use[rule.key(kind.tenant)], cost_of(line.costs, rule.name)
+    use, cost = seen.use[rule.key(kind.tenant)], seen.next_cost(line, rule)
     at_once = use.slots if use.ended else allowance.running
     if at_once >= USED_UP * (rule.concurrency or math.inf):
         return closed == math.inf or tightness > 1 / MARGIN
@@ -186,7 +188,7 @@ def _closed_for(line: Waiting, allowance: Allowance) -> float:
 def _tightness(seen: Snapshot, line: Waiting, allowance: Allowance) -> float:
     """Divide what the slots could do of these jobs by what a limit allows."""
     rule, run = allowance.limit, seen.mean_runs.get(line.kind.task, math.inf)
-    allowed = slots_allowed(rule, run, cost_of(line.costs, rule.name))
+    allowed = slots_allowed(rule, run, seen.next_cost(line, rule))
     return seen.slots(line.kind).usable / allowed
 
 

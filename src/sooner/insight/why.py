@@ -285,7 +285,8 @@ def _timeline(
     failure = Failure.from_json(job.row.error) if last not in (None, "succeeded") else None
     endings = [*((a.ending, a.error) for a in earlier if a.number <= settled), (last, failure)]
     attempts, entries = attribution.ledger.attempts, []
-    pauses = attempts.paused(rows).round(6).tolist()
+    # A batched job is accounted part of its call's time, but has run for all of it.
+    pauses = (attempts.paused(rows) * (not job.batched)).round(6).tolist()
     for row, lent, (ending, failure) in zip(rows, pauses, endings, strict=False):
         since, start, end = (float(t[row]) for t in (attempts.since, attempts.start, attempts.end))
         wait, causes = round(start - since, 6), by_cause(attribution.parts[:, row])

@@ -63,6 +63,9 @@ class Attribution:
             parts[source] -= seconds
             return np.asarray(seconds)
 
+        if max_waits := self.ledger.max_waits:
+            most = np.array([max_waits.get(x.task, 0.0) for x in self.ledger.lines])[attempts.line]
+            move(Cause.PICKUP, Cause.BATCH, most - move(Cause.IDLE, Cause.BATCH, most))
         # Up to `allowance` seconds count as normal pick-up delay. PICKUP time beyond that counts
         # as QUEUED, since the free slots were going to other jobs.
         prompt = attempts.start - attempts.ready <= allowance

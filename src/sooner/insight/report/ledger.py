@@ -165,6 +165,7 @@ class Ledger(Struct, kw_only=True):
     holds: dict[HoldKey, Spans] = {}
     limits: Mapping[str, Sequence[LimitRule]] = {}  # Each task's limits.
     own_limits: Mapping[LimitKey, LimitRule] = {}  # Tenants' own sizes of those, as they are now.
+    max_waits: Mapping[str, float] = {}  # For how long each batched task's jobs wait for others.
     costs: dict[int, dict[str, float]] = {}  # What each job cost under each per-tenant limit.
     recorded: bool = False  # The source is a store, so pauses, limits and workers are on record.
     waiting: int = 0  # This many jobs are still waiting.

@@ -115,6 +115,7 @@ def _ledger(
         limits=limits,
         own_limits=with_own_sizes(session, of_tenants) if of_tenants else {},
         costs=history.costs(session, attempts.job.tolist()) if costed else {},
+        max_waits=history.max_waits(session, since, until),
         recorded=True,
         waiting=int((waiting & kept).sum()),
         folds=int(folded.sum()),
