@@ -1,5 +1,6 @@
 """`@app.batched` in `run_jobs`: what each job gets from its call, and how a bad one is found."""
 
+import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -238,6 +239,48 @@ def test_middleware_surrounds_each_job_and_may_keep_one_out_of_the_call(embedded
     run_jobs(embedded)
     assert told == {0: ("succeeded", 0), 2: ("succeeded", 1), 3: ("failed", None)}
     assert failed(jobs) == {1, 3}
+
+
+def test_a_bad_item_fails_alone_though_middleware_replaces_the_error(embedded):
+    @embedded.middleware
+    def translate(job):
+        try:
+            yield
+        except ValueError as error:
+            raise sooner.GiveUp("refused") from error
+
+    jobs = numbered(service(embedded, {2})[0], 8)
+    run_jobs(embedded)
+    assert failed(jobs) == {2}
+    assert jobs[2].error.message == "refused"
+
+
+def test_a_mixed_calls_charge_is_divided_between_its_items_tenants(embedded, monkeypatch):
+    tokens, charged = embedded.limit("tokens", rate=1000), {}
+
+    def charge(self, limits, rule, kind, amount):
+        charged[kind.tenant] = amount
+
+    monkeypatch.setattr("sooner.store.sharing.limits.Limits.charge", charge)
+    task = embedded.batched(name="a", mix_tenants=True, limits=[tokens])(
+        lambda _: tokens.charge(90)
+    )
+    for tenant in "aab":
+        task.using(tenant=tenant).enqueue(1)
+    run_jobs(embedded)
+    assert charged == {"a": 60, "b": 30}
+
+
+def test_an_async_call_may_use_asyncios_timeouts(embedded):
+    @embedded.batched()
+    async def fetch(numbers: list[int]) -> list[int]:
+        async with asyncio.timeout(60):
+            replies = (asyncio.wait_for(asyncio.sleep(0, number), 60) for number in numbers)
+            return await asyncio.gather(*replies, return_exceptions=True)
+
+    jobs = numbered(fetch, 3)
+    run_jobs(embedded)
+    assert [job.result(0) for job in jobs] == [0, 1, 2]
 
 
 def test_each_job_has_a_span_in_its_own_trace(embedded):

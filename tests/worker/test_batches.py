@@ -24,7 +24,10 @@ TASKS = """
     @app.batched(max_size=3, max_wait=600)
     async def held(names: list[str]) -> list[str]:
         note("calls", len(names))
-        await auntil(names[0])
+        try:
+            await auntil(names[0])
+        finally:
+            note("ends")
         return names
 
     @app.batched(max_size=20, limits=[tokens.costing(lambda number: 10)])
@@ -70,6 +73,17 @@ def test_a_cancel_takes_one_job_and_the_call_stops_only_with_its_last(project):
     assert [job.result(30) for job in first[1:]] == ["b", "c"]
     with pytest.raises(JobCancelled):
         first[0].result(30)
+
+
+def test_a_worker_that_stops_unwinds_its_call_and_hands_back_every_job(local):
+    shop = local.tasks(TASKS)
+    worker = local.worker("--grace", 0)
+    jobs = shop.held.enqueue_many([("never",)] * 3)
+    wait_for(lambda: local.notes("calls"))
+    worker.terminate()
+    assert worker.wait(60) == 0
+    assert (states(jobs), len(local.notes("ends"))) == (["ready"] * 3, 1)
+    assert "Traceback" not in worker.log
 
 
 def test_workers_that_share_a_rate_make_full_batches(project):

@@ -1,5 +1,6 @@
 """A named limit, as users hold it: given to tasks, and changed while workers run."""
 
+from collections import Counter
 from collections.abc import Callable
 from contextvars import copy_context
 from functools import partial
@@ -103,7 +104,12 @@ class Limit:
             )
         if amount:
             app = self._app()
-            app.store.limits.charge(app.task_limits(), self.rule, job.kind, amount)
+            # A batched call's charge is divided equally between its items.
+            jobs = job.batch if job.batch and job not in job.batch else [job]
+            payers = Counter(each.kind for each in jobs)
+            for kind, items in payers.items():
+                part = amount * items / payers.total()
+                app.store.limits.charge(app.task_limits(), self.rule, kind, part)
 
     async def acharge(self, amount: float) -> None:
         await in_thread(partial(copy_context().run, self.charge, amount))

@@ -9,7 +9,7 @@ from sooner.core.limits import EVERYONE, Allowance, LimitRule
 from sooner.insight.causes import NOTABLE_WAIT, TABLE, Cause, Wording
 from sooner.scheduling.planner import TINY
 from sooner.store.jobs.unserved import lacks_key, refusal
-from sooner.store.queries.backlog import Waiting, cost_of
+from sooner.store.queries.backlog import Waiting
 from sooner.store.queries.present import ACTIVE, Slots, Snapshot
 from sooner.support.text import count, duration, limit_name, quoted, worker_command
 
@@ -42,8 +42,8 @@ def obstacle(seen: Snapshot, jobs: Waiting, needed: Mapping[str, int] | None = N
     if jobs.state == "ready":
         # Jobs of one kind start in order, so whatever blocks the oldest blocks them all.
         line = seen.lines.get(jobs.kind, jobs)
-        if not lasting and (due := seen.fills_at(line)):
-            return worded("batch", "task", jobs.kind.task, left=duration(due - seen.now))
+        if not lasting and (until := seen.fills_at(line)):
+            return worded("batch", "task", jobs.kind.task, left=duration(until - seen.now))
         return lasting or _limit(seen, line) or _slots(seen, line, needed)
     if lasting and jobs.overdue(seen.now):
         return lasting
@@ -135,8 +135,10 @@ def _limit(seen: Snapshot, line: Waiting) -> Obstacle | None:
     allowances = (seen.allowances[rule.key(kind.tenant)] for rule in rules)
     if not (blamed := [each for each in allowances if _holds_up(seen, line, each)]):
         return None
-    allowance = max(blamed, key=lambda it: (_closed_for(line, it), _tightness(seen, line, it)))
-    rule, closed = allowance.limit, _closed_for(line, allowance)
+    allowance = max(
+        blamed, key=lambda it: (_closed_for(seen, line, it), _tightness(seen, line, it))
+    )
+    rule, closed = allowance.limit, _closed_for(seen, line, allowance)
     whose = f" for tenant {kind.tenant!r}" if rule.per_tenant and kind.tenant else ""
     headline = f"limit {rule.name} is closed{' to some tenants' * rule.per_tenant}"
     if rule.name == f"task {kind.task}":
@@ -155,7 +157,7 @@ def _limit(seen: Snapshot, line: Waiting) -> Obstacle | None:
 def _holds_up(seen: Snapshot, line: Waiting, allowance: Allowance) -> bool:
     """Say whether these jobs would start sooner without this limit."""
     kind, slots, rule = line.kind, seen.slots(line.kind), allowance.limit
-    closed, tightness = _closed_for(line, allowance), _tightness(seen, line, allowance)
+    closed, tightness = _closed_for(seen, line, allowance), _tightness(seen, line, allowance)
     if allowance.held_until > allowance.now:
         return True
     if slots.consumers or not _full(slots):
@@ -181,8 +183,8 @@ def _holds_up(seen: Snapshot, line: Waiting, allowance: Allowance) -> bool:
     return spent >= USED_UP * rule.rate and tightness > 1 / MARGIN
 
 
-def _closed_for(line: Waiting, allowance: Allowance) -> float:
-    return allowance.opens_at(cost_of(line.costs, allowance.limit.name)) - allowance.now
+def _closed_for(seen: Snapshot, line: Waiting, allowance: Allowance) -> float:
+    return allowance.opens_at(seen.next_cost(line, allowance.limit)) - allowance.now
 
 
 def _tightness(seen: Snapshot, line: Waiting, allowance: Allowance) -> float:

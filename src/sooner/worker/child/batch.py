@@ -27,6 +27,9 @@ class NotInBatch(SoonerError, GiveUp):
 
 
 class _NoJournal(Host):
+    def stop(self, job: CurrentJob) -> None:
+        pass
+
     def open(self, job: CurrentJob) -> NoReturn:
         raise NotInBatch(
             f"{job.task} is batched, so it cannot run steps, wait, emit or report progress:"
@@ -41,9 +44,16 @@ class Item(Attempt):
     shared = False  # The error is the call's, and this job may not be to blame for it.
     stack: ExitStack | AsyncExitStack | None = None
 
+    def outcome(self) -> Outcome:
+        try:
+            return self.failed(self.error) if self.error else self._succeeded(self.job.result)
+        except InvalidResult as error:
+            self.error = error
+            return self.failed(error)
+
     def _announce(self, error: BaseException | None) -> None:
         super()._announce(error)
-        if self.shared and error is self.error and self.job.outcome == "failed":
+        if self.shared and self.job.outcome == "failed":
             self.job.outcome = "retry"
 
 
@@ -65,9 +75,8 @@ class BatchAttempt(Attempt):
         self.items = [Item(task, *job, predicted, offset) for job in claim.batch.called]
         jobs = [item.job for item in self.items]
         # Jobs that the call enqueues inherit only the tenant and metadata that all its jobs share.
-        call = self.job
-        if any(job.tenant != call.tenant for job in jobs):
-            call.kind = kind._replace(tenant="")
+        call, tenants = self.job, {job.kind.tenant for job in jobs}
+        call.kind = kind._replace(tenant=tenants.pop() if len(tenants) == 1 else "")
         call.meta = {k: v for k, v in call.meta.items() if all(j.meta.get(k) == v for j in jobs)}
         for job in (call, *jobs):
             job.batch, job.host = jobs, _NoJournal(task.producer, job.host.claim, 0, offset)
@@ -101,26 +110,26 @@ class BatchAttempt(Attempt):
             except BaseException as error:
                 item.error = error
         running.set(self.job)
+        failed: list[Item] = []
         try:
             for item, result in zip(items, await self._call(values, loop), strict=True):
                 if isinstance(result, BaseException):
                     item.error = result
                 else:
                     item.job.result = result
-            outcome, cause = self._succeeded(None), None
         except BaseException as error:
-            outcome, cause = self.failed(error), error
-            outcome.for_all = isinstance(unwrapped(error), Defer | Retry | InvalidResult)
-            for item in items:
-                item.error, item.shared = error, not (outcome.for_all or self._alone)
-        outcome.jobs = []
+            failed = items or self.items
+            for item in failed:
+                item.error, item.shared = error, not (self._alone or _is_for_all(error))
         for item in reversed(self.items):
             item.error = await self._leave(item)
-            if item.error is None or item.error is not cause:
-                own = item.failed(item.error) if item.error else self._stored(item)
-                times = {"started_at": outcome.started_at, "finished_at": outcome.finished_at}
-                outcome.jobs.append(replace(own, **times))
-        outcome.jobs.reverse()
+        # Middleware may have replaced the call's error. It is the call's all the same.
+        cause = failed[0].error if failed else None
+        outcome = self.failed(cause) if cause else self._succeeded(None)
+        outcome.for_all = cause is not None and _is_for_all(cause)
+        times = {"started_at": outcome.started_at, "finished_at": outcome.finished_at}
+        own = [item for item in self.items if not (cause and item in failed)]
+        outcome.jobs = [replace(item.outcome(), **times) for item in own]
         return outcome
 
     async def _call(self, values: list[Any], loop: asyncio.AbstractEventLoop | None) -> Any:
@@ -155,9 +164,6 @@ class BatchAttempt(Attempt):
             return raised
         return error
 
-    def _stored(self, item: Item) -> Outcome:
-        try:
-            return item._succeeded(item.job.result)
-        except InvalidResult as error:
-            item.error = error
-            return item.failed(error)
+
+def _is_for_all(error: BaseException) -> bool:
+    return isinstance(unwrapped(error), Defer | Retry | InvalidResult)
