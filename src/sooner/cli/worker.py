@@ -53,7 +53,10 @@ policy_options = bundled(
 @click.option("--slots", type=int, help="Jobs that each process runs at once. [default: 8]")
 @click.option("--processes", type=int, help="Processes that run jobs. [default: 1]")
 @click.option(
-    "--queue", "queues", multiple=True, help="A queue to serve; repeat for more. [default: all]"
+    "--queue",
+    "queues",
+    multiple=True,
+    help="A queue to serve; repeat for more. [default: all that are not dedicated]",
 )
 @click.option(
     "--policy",
@@ -65,7 +68,7 @@ policy_options = bundled(
 @_seconds_option(
     "--grace", "How long jobs get to finish after TERM or Ctrl-C. [default: 25; 1 with --reload]"
 )
-@_seconds_option("--lease", "How long it may be silent before others take its jobs. [default: 10]")
+@_seconds_option("--lease", "The shortest silence after which it loses its jobs. [default: 10]")
 @click.option("--max-jobs", type=click.IntRange(1), help="Replace a process after this many jobs.")
 @click.option(
     "--max-memory",
