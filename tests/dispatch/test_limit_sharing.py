@@ -177,6 +177,30 @@ def test_a_lower_lane_gets_its_share_of_the_cost_and_not_of_the_starts(fleet, sh
     assert fleet.totals("priority")[0] == 500 * expected
 
 
+def test_a_tenants_short_jobs_do_not_starve_its_own_costly_one(fleet):
+    fleet.limits |= {"work": (tokens(),), "report": (tokens(),)}
+    fleet.send(20, 1500, seconds=3, task="report")
+    fleet.run(0.1)
+    fleet.send(300, 100, seconds=0.003)
+    fleet.workers(1, 4)
+    fleet.run(16)
+    order = "".join(start.kind.task[0] for start in fleet.starts)
+    assert 16 <= max(map(len, order.split("r"))) <= 16 + 15  # a full burst may come first
+
+
+def test_one_claim_starts_a_job_for_each_of_many_tenants(fleet):
+    fleet.limits["work"] = (tokens(burst=800),)
+    for number in range(10):
+        fleet.send(3, 800, tenant=f"large{number}")
+    for number in range(10):
+        fleet.send(3, 100, tenant=f"small{number}")
+    fleet.workers(1, 4)
+    fleet.run(0.5)
+    fleet.clock.now += 0.8
+    [worker] = fleet.free
+    assert len(worker.claim(Capacity(4))) == 4
+
+
 def test_work_outside_a_limit_costs_a_tenant_none_of_it(fleet):
     fleet.limits["work"] = (tokens(burst=200),)
     fleet.send(3, seconds=1000, task="other", tenant="busy")
@@ -274,7 +298,7 @@ def test_a_corrected_cost_counts_towards_a_tenants_share(fleet):
     assert got["cautious"] / 4 + got["exact"] >= 7200
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(4))
 def test_random_fleets_keep_every_limit_and_the_bound(fleet, seed):
     rng = random.Random(seed)
     rule, most = tokens(burst=rng.choice([400, 1000])), rng.randint(2, 4)

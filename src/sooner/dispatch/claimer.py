@@ -122,6 +122,8 @@ class Claimer:
             hidden = len(filling)
             demand = self._offers.beside(picks, capacity, self._background(), self._session.now())
             taken = self._take([pick for pick in picks if not pick.resumes], demand, lease)
+            if demand.scarce:
+                self._offers.note_starts(taken)
             batches = self._start(picks + stand_ins(picks, taken, demand), taken)
             tenants.served(pick.kind for pick in picks)
             won = batches or any(pick.resumes for pick in picks)

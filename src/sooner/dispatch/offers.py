@@ -11,7 +11,8 @@ from sooner.dispatch.periodic import Periodic
 from sooner.dispatch.throttles import Throttles
 from sooner.scheduling.division import Demand, Room
 from sooner.scheduling.planner import Capacity, Pick, Planner
-from sooner.scheduling.turns import limit_groups, party_of
+from sooner.scheduling.tenants import MAX_PASSES
+from sooner.scheduling.turns import Party, limit_groups, party_of
 from sooner.store import Store
 
 COUNT_SECONDS = 2.0  # between counts of the fleet's slots
@@ -36,6 +37,8 @@ class Offers:
         self._throttles = throttles
         self._counting = Periodic()
         self._slots = math.inf
+        self._oldest: dict[Party, Kind] = {}  # as of the last plan that met a scarce limit
+        self._passed = Counter[Party]()
 
     def beside(
         self, picks: list[Pick], capacity: Capacity, background: float, now: float
@@ -54,12 +57,21 @@ class Offers:
             self._counting.run_if_due(self._count_slots, COUNT_SECONDS)
         demand.slots = self._slots
 
+        since = {
+            kind: head.oldest
+            for kind, head in planner.heads.items()
+            if scarce.get(kind.task) and planner.waiting(kind) and not head.throttled
+        }
+        since |= {pick.kind: pick.ready_at for pick in reversed(own) if scarce[pick.kind.task]}
         oldest: dict[object, Kind] = {}  # each party's line of each task that has waited longest
-        heads = [kind for kind in planner.heads if scarce.get(kind.task)]
-        for kind in sorted(heads, key=lambda kind: planner.heads[kind].oldest):
-            if planner.waiting(kind) and not planner.heads[kind].throttled:
-                oldest.setdefault((party_of(kind), kind.task), kind)
-        if len({*map(party_of, (*oldest.values(), *demand.seconds))}) < 2:
+        self._oldest = {}
+        for kind in sorted(since, key=since.__getitem__):
+            oldest.setdefault((party_of(kind), kind.task), kind)
+            self._oldest.setdefault(party_of(kind), kind)
+        demand.overdue = {
+            k for party, k in self._oldest.items() if self._passed[party] >= MAX_PASSES
+        }
+        if len(self._oldest) < 2 and not demand.overdue:
             return demand
         self._add_rooms(demand, picks, capacity.slots, background)
         for kind in oldest.values():
@@ -70,6 +82,17 @@ class Offers:
             if count + sum(pick.count for pick in own if pick.kind == kind) <= prefetch:
                 demand.tiny.add(kind)
         return demand
+
+    def note_starts(self, won: Mapping[Kind, Sequence[Claim]]) -> None:
+        """Count the jobs that have passed their party's oldest at a scarce limit.
+
+        A policy lets short jobs pass for a share of slot time, which may be much more of a limit.
+        """
+        passed = Counter({party: self._passed[party] for party in self._oldest})
+        for kind, claims in won.items():
+            if kind.task in self._groups and party_of(kind) in passed:
+                passed[party_of(kind)] += len(claims)
+        self._passed = Counter({p: n for p, n in passed.items() if not won.get(self._oldest[p])})
 
     def _add_rooms(self, demand: Demand, picks: list[Pick], free: int, background: float) -> None:
         """Give each group of limits the jobs and slots that the plan gave its tasks."""

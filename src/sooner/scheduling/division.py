@@ -59,7 +59,7 @@ class Candidate(NamedTuple):
     price: float
     parts: Mapping[Party, float] = {}  # who pays what fraction, as a batched call may mix tenants
     tiny: bool = False  # it may be claimed ahead of a free slot
-    last: bool = False  # more of its kind may wait, but they were not read
+    unread: bool = False  # it stands for the jobs of its kind that may wait beyond those read
     bid: Bid | None = None  # it is another worker's
 
 
@@ -77,6 +77,7 @@ class Demand(Struct):
     groups: Mapping[str, LimitGroup] = {}  # by task
     scarce: Collection[str] = ()  # the limits for which its slots have lately stood free
     offers: list[Line] = []  # other jobs that it would start in place of its picks
+    overdue: set[Kind] = set()  # offers that go before their party's picks
     rooms: dict[LimitGroup, Room] = {}  # what it can take of each group that has offers
     seconds: dict[Kind, float] = {}  # predicted run times
     tiny: set[Kind] = set()
@@ -109,7 +110,9 @@ class Division:
         self._waiting = {}
         while room.jobs and (heads := self._heads(lines, room)):
             party = turns.first({p: job.price for p, job in heads.items()}) if turns else (0, "")
-            if not self._fits(job := heads[party], ledger):
+            if (job := heads[party]).unread:
+                break
+            if not self._fits(job, ledger):
                 continue
             lines[party].popleft()
             if job.bid:
@@ -129,8 +132,6 @@ class Division:
                 break
             for key, cost in job.costs.items():
                 self._allowances[key].take(cost)
-            if job.last:
-                break
         self._place_bids(ledger, since, turns or Turns({}, {}, 0.0))
 
     def closed(self) -> dict[LimitKey, float]:
@@ -157,7 +158,11 @@ class Division:
                 refusing = self.refused.keys() & job.costs.keys()
                 if not refusing and (job.bid or job.kind.priority >= 0 or room.background > 0):
                     break
-                if refusing and not job.bid and all(who == EVERYONE for _, who in refusing):
+                if (
+                    refusing
+                    and not (job.bid or job.unread)
+                    and all(who == EVERYONE for _, who in refusing)
+                ):
                     self._waiting.setdefault(party_of(job.kind), job)
                 line.popleft()
         return {party: line[0] for party, line in lines.items() if line}

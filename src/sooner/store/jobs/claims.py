@@ -25,7 +25,7 @@ from sooner.store.jobs.kinds import kind_id
 from sooner.store.jobs.lines import CLAIMABLE, FRONT, HEADS, LINES, LineHead, by_kind, line_rows
 from sooner.store.jobs.outcomes import settle
 from sooner.store.sharing import shares
-from sooner.store.sharing.limits import claim_within
+from sooner.store.sharing.limited_claims import claim_within
 from sooner.store.vacuum.bookmarks import READY, RUNNING, SCHEDULED, UNADMITTED
 
 # A worker that has only just heard of a line has no cursor for it yet.

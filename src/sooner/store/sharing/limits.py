@@ -1,27 +1,21 @@
-"""Keeping claims within their limits, under a lock for each limit and tenant."""
+"""Reading and changing what is used of limits, under a lock for each limit and tenant."""
 
-import math
-from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from itertools import chain, islice, repeat
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from itertools import repeat
 from typing import NamedTuple
 
 import msgspec
 from msgspec.structs import replace
 
-from sooner.core.attempts import Claim
 from sooner.core.kinds import Kind
 from sooner.core.limits import EVERYONE, Allowance, LimitKey, LimitRule, TaskLimits
-from sooner.core.records import Line
-from sooner.scheduling.division import Candidate, Demand, Division, Ledger, Room
+from sooner.scheduling.division import Ledger
 from sooner.scheduling.policies import Settings
-from sooner.scheduling.turns import Costs, LimitGroup, Turns, limit_groups, party_of, price_of
+from sooner.scheduling.turns import LimitGroup, Turns, limit_groups, party_of
 from sooner.store.engines.database import Row, Session, Statement, StorePart
 from sooner.store.engines.notifications import Notification
-from sooner.store.jobs.batches import Call
 from sooner.store.jobs.folding import NEWEST_CALL
-from sooner.store.jobs.kinds import kind_id
-from sooner.store.jobs.lines import FRONT, LINES, line_rows
 from sooner.store.sharing.usage import read_usage, write_usage
 from sooner.store.vacuum.bookmarks import RUNNING
 from sooner.support.grouping import grouped
@@ -47,15 +41,8 @@ _RUNNING = f"""
     SELECT task, tenant, count(DISTINCT coalesce(batch, seq)) FROM sooner.job
     WHERE {RUNNING} AND task {{in :tasks TEXT}} GROUP BY task, tenant
 """
-_NEWEST_COSTS = f"(SELECT costs FROM sooner.job AS newest WHERE newest.seq = {NEWEST_CALL})"
-_COSTS_OF = f"SELECT seq, {_NEWEST_COSTS} FROM sooner.job WHERE seq {{in :seqs BIGINT}}"
-# The row locks keep a newer call, with another cost, from being folded in before the claim.
-_COSTS = f"""
-    {{each {LINES} |
-        SELECT kind, ready_at, seq, {_NEWEST_COSTS} {FRONT}
-        ORDER BY ready_at, seq LIMIT each.count {{skip locked}}
-    }}
-"""
+NEWEST_COSTS = f"(SELECT costs FROM sooner.job AS newest WHERE newest.seq = {NEWEST_CALL})"
+_COSTS_OF = f"SELECT seq, {NEWEST_COSTS} FROM sooner.job WHERE seq {{in :seqs BIGINT}}"
 _PAY = """
     INSERT INTO sooner.bucket (name, tenant, debt, paid_at, full_at)
     SELECT * FROM {rows name TEXT, tenant TEXT, debt FLOAT, paid_at FLOAT, full_at FLOAT} AS paid
@@ -92,11 +79,11 @@ _DROP_FULL = """
     RETURNING 1
 """
 
-_decode_costs = msgspec.json.Decoder(dict[str, float]).decode
+decode_costs = msgspec.json.Decoder(dict[str, float]).decode
 _decode_ledger = msgspec.json.Decoder(Ledger).decode
 
 
-class _Standing(NamedTuple):
+class Standing(NamedTuple):
     now: float
     allowances: dict[LimitKey, Allowance]  # for the kinds that were asked about
     misdated: set[LimitKey]  # buckets paid "in the future", as the clock has been set back
@@ -133,7 +120,7 @@ class Limits(StorePart):
             if sizes is not None:
                 session.query(_SET, name=rule.name, tenant=tenant, **own | dict(sizes))
             allowance.limit = rule if sizes is None else _resized(allowance.limit, sizes)
-            session.queries([*_paying({key: allowance}), (_REOPEN, {"tenants": [tenant]})])
+            session.queries([*pay({key: allowance}), (_REOPEN, {"tenants": [tenant]})])
             session.notification.reopened = session.notification.resync = True
         return bool(rows)
 
@@ -146,16 +133,16 @@ class Limits(StorePart):
         key = rule.key(kind.tenant)
         group = None if rule.per_tenant else limit_groups(limits).get(kind.task)
         groups = [group] if group else []
-        with self._db.transaction(*_locks([key], groups)) as session:
-            standing = _read(session, {kind.task: [rule]}, [kind], groups)
+        with self._db.transaction(*locks_on([key], groups)) as session:
+            standing = read_standing(session, {kind.task: [rule]}, [kind], groups)
             allowance = standing.allowances[key]
             allowance.debt = max(0.0, max(0.0, allowance.debt) + amount)
-            writes = _paying({key: allowance})
+            writes = pay({key: allowance})
             if group and rule.rate and rule.name in (ledger := standing.ledgers[group]).scarce:
                 party = party_of(kind)
                 usage = Turns(ledger.lanes, read_usage(session, group, [party]), 0.0).usage(party)
                 usage.correction += amount / rule.rate
-                writes += [*write_usage(group, {party: usage}), _saving(group, ledger, True)]
+                writes += [*write_usage(group, {party: usage}), save_ledger(group, ledger, True)]
             session.queries(writes)
             if amount < 0:
                 session.notification.freed.add((kind.task, kind.tenant))
@@ -174,7 +161,7 @@ class Limits(StorePart):
         with self._db.transaction(*locks) as session:
             costs = session.mapping(_COSTS_OF, seqs=[job.seq for job in jobs])
             for job, limit in slow:
-                cost = _decode_costs(costs.get(job.seq) or "{}").get(limit.name, 1.0)
+                cost = decode_costs(costs.get(job.seq) or "{}").get(limit.name, 1.0)
                 paid_off = job.seconds * (limit.rate or 0.0)
                 amounts[limit.key(job.kind.tenant)] += max(0.0, cost - paid_off)
             session.query(_REFUND, rows=[(*key, amount) for key, amount in amounts.items()])
@@ -188,7 +175,7 @@ class Limits(StorePart):
         wanted = grouped((k for k in kinds if k.task in groups), lambda kind: groups[kind.task])
         found = {}
         with self._db.session() as session:
-            for group, ledger in _read(session, limits, (), wanted).ledgers.items():
+            for group, ledger in read_standing(session, limits, (), wanted).ledgers.items():
                 usage = read_usage(session, group, set(map(party_of, wanted[group])))
                 found[group] = Turns(ledger.lanes, usage, Settings().lane_share)
         return found
@@ -196,71 +183,7 @@ class Limits(StorePart):
     def allowances(self, limits: TaskLimits, kinds: Collection[Kind]) -> dict[LimitKey, Allowance]:
         """Return how much room is left in each rate or concurrency limit on these jobs."""
         with self._db.session() as session:
-            return _read(session, limits, kinds).allowances
-
-
-def claim_within(
-    session: Session,
-    limits: TaskLimits,
-    picks: Sequence[Line],
-    demand: Demand,
-    form: Callable[[list[Line]], Mapping[Kind, Sequence[Call]]],
-    claim: Callable[[list[Line], bool], list[Claim]],
-) -> tuple[list[Claim], dict[LimitKey, float]]:
-    """Claim as many of the picked and offered jobs as their rate and concurrency limits allow.
-
-    `form` gives the calls of batched tasks, each of which counts as one job. `claim` is told if
-    a concurrency limit counts the jobs. Also return when each used-up limit will next have room;
-    infinity means when a job ends.
-    """
-    lines = {line.kind: replace(line, count=0) for line in (*picks, *demand.offers)}
-    for line in (*picks, *demand.offers):
-        lines[line.kind].count += line.count
-    keys = {kind: [limit.key(kind.tenant) for limit in limits[kind.task]] for kind in lines}
-    wanted = grouped((*picks, *demand.offers), lambda line: demand.groups.get(line.kind.task))
-    groups = [group for group in wanted if group]
-    with session.transaction(*_locks(chain(*keys.values()), groups)):
-        now, allowances, paid, others, ledgers = _read(session, limits, keys, groups)
-        # An offer may be out of date, and so is read even if its jobs carry no costs.
-        read = [n for k, n in lines.items() if demand.offers or _costed(limits[k.task])]
-        calls = form(list(lines.values()))
-        read = [line for line in read if line.kind not in calls]
-        costs = _read_costs(session, read) if read else {}
-        costs |= {k: {call.jobs[0].seq: call.costs() for call in calls[k]} for k in calls}
-        division, writes = Division(allowances, now), list[Statement]()
-        for group, own in wanted.items():
-            ledger, turns = ledgers[group] if group else Ledger(), None
-            for name in {name for n in own for name, _ in keys[n.kind]} & {*demand.scarce}:
-                ledger.found_scarce(name, now)
-            jobs = list(_candidates(own, limits, costs, calls, demand, ledger.scarce))
-            if group and ledger.scarce:
-                parties = {party_of(n.kind) for n in ledger.bids}.union(*(n.parts for n in jobs))
-                turns = Turns(ledger.lanes, read_usage(session, group, parties), demand.lane_share)
-            room = (group and demand.rooms.get(group)) or Room(len(jobs), len(jobs), math.inf)
-            division.run(jobs, room, ledger, turns)
-            if group and turns:
-                served = {
-                    party for job in jobs if job.kind in division.granted for party in job.parts
-                }
-                writes += write_usage(group, {party: turns.usage(party) for party in served})
-        granted = [replace(lines[kind], count=count) for kind, count in division.granted.items()]
-        claims = claim(granted, any(each.limit.concurrency for each in allowances.values()))
-
-        by_id = {kind_id(kind): kind for kind in division.granted}
-        for each in claims:
-            kind = by_id[each.kind_id]
-            cost = costs[kind].get(each.seq, {}) if kind in costs else {}
-            for key in keys[kind]:
-                allowances[key].take(cost.get(key[0], 1.0))
-                paid.add(key)
-        writes += [
-            _saving(g, ledger, bool(claims)) for g, ledger in ledgers.items() if ledger.scarce
-        ]
-        if writes := _paying({key: allowances[key] for key in paid}) + writes:
-            session.queries(writes)
-    # Report all tenants at their concurrency limit, or the worker must try hundreds one by one.
-    full = _at_concurrency(session, others) if others and division.refused else []
-    return claims, dict.fromkeys(full, math.inf) | division.closed()
+            return read_standing(session, limits, kinds).allowances
 
 
 def drop_full_buckets(session: Session, batch: int) -> int:
@@ -272,12 +195,12 @@ def _lock(key: LimitKey) -> str:
     return f"limit {key}"
 
 
-def _locks(keys: Iterable[LimitKey], groups: Iterable[LimitGroup]) -> set[str]:
+def locks_on(keys: Iterable[LimitKey], groups: Iterable[LimitGroup]) -> set[str]:
     return {*map(_lock, keys), *(_lock((group.name, EVERYONE)) for group in groups)}
 
 
 def _allowance(session: Session, rule: LimitRule, tenant: str) -> Allowance:
-    standing = _read(session, {"": [rule]}, [Kind("", 0, "", tenant=tenant)])
+    standing = read_standing(session, {"": [rule]}, [Kind("", 0, "", tenant=tenant)])
     return standing.allowances[rule.key(tenant)]
 
 
@@ -296,23 +219,11 @@ def _own_rules(
     }
 
 
-def _at_concurrency(session: Session, allowances: Mapping[LimitKey, Allowance]) -> list[LimitKey]:
-    rules = {key: allowance.limit for key, allowance in allowances.items()}
-    rules |= with_own_sizes(session, rules)
-    return [
-        k for k, rule in rules.items() if allowances[k].running >= (rule.concurrency or math.inf)
-    ]
-
-
-def _costed(rules: Sequence[LimitRule]) -> bool:
-    return any(rule.costed for rule in rules)
-
-
 def _resized(rule: LimitRule, sizes: Mapping[str, float | None]) -> LimitRule:
     return replace(rule, **{name: size for name, size in sizes.items() if size is not None})
 
 
-def _paying(allowances: Mapping[LimitKey, Allowance]) -> list[Statement]:
+def pay(allowances: Mapping[LimitKey, Allowance]) -> list[Statement]:
     rows = [
         (*key, each.debt, each.now, each.now + each.debt / each.limit.rate + 1)
         for key, each in sorted(allowances.items())
@@ -321,7 +232,7 @@ def _paying(allowances: Mapping[LimitKey, Allowance]) -> list[Statement]:
     return [(_PAY, {"rows": rows})] if rows else []
 
 
-def _saving(group: LimitGroup, ledger: Ledger, claimed: bool) -> Statement:
+def save_ledger(group: LimitGroup, ledger: Ledger, claimed: bool) -> Statement:
     text = msgspec.json.encode(ledger).decode()
     return _SAVE_LEDGER, {
         "name": group.name,
@@ -331,9 +242,9 @@ def _saving(group: LimitGroup, ledger: Ledger, claimed: bool) -> Statement:
     }
 
 
-def _read(
+def read_standing(
     session: Session, limits: TaskLimits, kinds: Iterable[Kind], groups: Collection[LimitGroup] = ()
-) -> _Standing:
+) -> Standing:
     """Read the buckets and running-job counts of the limits on `kinds`, and `groups`' ledgers.
 
     That is one round trip, or two for a tenant with a concurrency where the limit declares none.
@@ -376,54 +287,10 @@ def _read(
                 allowance.running += count
             elif limit.name in names:
                 others.setdefault(key, Allowance(limit, now)).running += count
-    return _Standing(now, allowances, misdated, others, ledgers)
+    return Standing(now, allowances, misdated, others, ledgers)
 
 
 def _counted_tasks(limits: TaskLimits, rules: Iterable[LimitRule]) -> list[str]:
     """Return the tasks whose running jobs count towards the concurrency of any of `rules`."""
     names = {rule.name for rule in rules if rule.concurrency}
     return [task for task in limits if any(rule.name in names for rule in limits[task])]
-
-
-def _read_costs(session: Session, lines: list[Line]) -> dict[Kind, dict[int, Costs]]:
-    """Lock the oldest ready jobs of each of `lines`, and return what each costs its rate limits.
-
-    Each line's start (`ready_at`, `seq`) is set to its first locked job, for the claim to use.
-    """
-    by_id = {kind_id(line.kind): line for line in lines}
-    costs: dict[Kind, dict[int, Costs]] = {line.kind: {} for line in lines}
-    for id_, ready_at, seq, text in sorted(session.query(_COSTS, each=line_rows(lines))):
-        if not costs[(line := by_id[id_]).kind]:
-            line.ready_at, line.seq = ready_at, seq
-        costs[line.kind][seq] = _decode_costs(text) if text else {}
-    return costs
-
-
-def _candidates(
-    lines: Sequence[Line],
-    limits: TaskLimits,
-    costs: Mapping[Kind, Mapping[int, Costs]],
-    calls: Mapping[Kind, Sequence[Call]],
-    demand: Demand,
-    scarce: Collection[str],
-) -> Iterator[Candidate]:
-    """Yield the jobs of `lines` in order, each with its costs, and its price at `scarce` limits."""
-    ahead = {kind: iter(by_seq.values()) for kind, by_seq in costs.items()}
-    batches = {kind: iter(each) for kind, each in calls.items()}
-    left = Counter[Kind]()
-    for line in lines:
-        left[line.kind] += line.count
-    for kind, count in ((line.kind, line.count) for line in lines):
-        rules, seconds = limits[kind.task], demand.seconds.get(kind, 0.0)
-        priced = [n for n in rules if not n.per_tenant and (n.name in scarce or not scarce)]
-        for cost in islice(ahead.get(kind) or repeat({}), count):
-            left[kind] -= 1
-            parts = next(batches[kind]).parts() if kind in batches else {kind.tenant: 1.0}
-            yield Candidate(
-                kind,
-                {rule.key(kind.tenant): cost.get(rule.name, 1.0) for rule in rules},
-                price_of(priced, cost, seconds, demand.slots) if priced else 0.0,
-                {(kind.priority, tenant): part for tenant, part in parts.items()},
-                tiny=kind in demand.tiny,
-                last=bool(demand.offers) and not left[kind],
-            )
