@@ -1,6 +1,7 @@
 """How a shared rate is divided between tenants and priorities, on live workers."""
 
 import time
+from typing import TypeVar
 
 import numpy as np
 
@@ -11,9 +12,16 @@ from benchmarks.harness.solo import Solo
 
 ONE_PROCESS = "--processes 1"
 
+T = TypeVar("T")
+
 
 def _trial(bench: Bench, jobs: int) -> Solo:
     return Solo(bench, jobs, module=metered, app="app")
+
+
+def _cases(bench: Bench, cases: list[T]) -> list[T]:
+    """Keep only the first case at a size that is too small to mean anything."""
+    return cases if bench.size >= 0.1 else cases[:1]
 
 
 def weights(bench: Bench) -> Figures:
@@ -22,7 +30,7 @@ def weights(bench: Bench) -> Figures:
     enough = 1.5 * RATE * seconds + 2 * BURST
     small, large = int(enough / 50), int(enough / 1500)
     costs = np.array([50] * small + [1500] * large)
-    for pair in ((1, 1), (3, 1), (1, 3)):
+    for pair in _cases(bench, [(1, 1), (3, 1), (1, 3)]):
         with _trial(bench, len(costs)) as trial:
             app.pause(queue="default")
             for tenant, weight in zip((50, 1500), pair, strict=True):
@@ -47,7 +55,7 @@ def urgent(bench: Bench) -> Figures:
         "priority 10 beside -10": ({"priority": 10}, {"priority": -10}, ""),
         "the same, --lane-share 0": ({"priority": 10}, {"priority": -10}, "--lane-share 0"),
     }
-    for name, (small, large, options) in cases.items():
+    for name, (small, large, options) in _cases(bench, [*cases.items()]):
         with _trial(bench, calls + 20) as trial:
             app.set_weight("paying", 10)
             ask_slowly.using(**large).enqueue_many([(calls + n, LARGE) for n in range(20)])
