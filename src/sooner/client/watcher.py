@@ -15,7 +15,7 @@ from sooner.store import Store
 from sooner.store.queries import flows
 from sooner.support.waker import Waker
 
-LINGER_SECONDS = 30.0  # how long the thread stays once nobody waits
+LINGER_SECONDS = 20.0  # how long the thread and its connection stay once nobody waits
 RETRY_SECONDS = 0.005  # if a job's row was locked, ask this much later to be told of its end
 RECONNECT_SECONDS = 0.5
 
