@@ -52,6 +52,7 @@ endings = st.sampled_from(
         *[("cancelled", None), ("deferred", LONG), ("interrupted", 0), ("unstarted", 0)],
     ]
 )
+call_endings = st.sampled_from([("failed", 0), ("failed", SHORT), ("failed", None)]) | endings
 
 
 def newest(items, picks):
@@ -115,6 +116,23 @@ class Machine(RuleBasedStateMachine):
         self.store.enqueue(new)
         self.awaited |= self.store.jobs.announce_ends([each.id for each in new])
 
+    @rule(count=st.integers(2, 5), endings=st.lists(call_endings, max_size=3))
+    def run_batches(self, count, endings):
+        """Jobs drawn one by one seldom share a line, so this adds some that do, and calls them."""
+        plain = dict.fromkeys(["coalesce", "delay", "expires", "lock"]) | {
+            "after": [],
+            "tenant": "",
+        }
+        alike = plain | {"task": "batched", "queue": "a", "priority": 0, "strict": True}
+        self.enqueue([alike] * count)
+        for ending in endings:
+            self.the_store_agrees_with_the_model_and_told_of_every_change()
+            if self.ready():
+                self.claim(0, 2, LONG)
+                self.the_store_agrees_with_the_model_and_told_of_every_change()
+            if self.calls:
+                self.end_call(ending)
+
     def ready(self):
         return [job for job in self.model.jobs.values() if self.model.state(job) == "ready"]
 
@@ -174,7 +192,7 @@ class Machine(RuleBasedStateMachine):
         return claims
 
     @precondition(lambda self: self.calls)
-    @rule(ending=st.sampled_from([("failed", 0), ("failed", SHORT), ("failed", None)]) | endings)
+    @rule(ending=call_endings)
     def end_call(self, ending):
         """Some of its jobs may have been settled or rescued already."""
         call, expected = self.calls.pop(), set()

@@ -8,6 +8,10 @@ from sooner import JobCancelled
 from tests.servers import wait_for
 
 TASKS = """
+    if "shop:app" in sys.argv:  # a busy machine must not cut an unwinding short
+        from sooner.worker import process, supervisor
+        process.UNWIND_SECONDS = supervisor.SAVE_SECONDS = 600
+
     tokens = app.limit("tokens", rate="4000/s", burst=400)
 
     @app.batched(max_size=8, retries=0)

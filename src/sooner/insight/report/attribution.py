@@ -65,6 +65,7 @@ class Attribution:
 
         if max_waits := self.ledger.max_waits:
             most = np.array([max_waits.get(x.task, 0.0) for x in self.ledger.lines])[attempts.line]
+            most *= attempts.first | (attempts.ready > attempts.since)  # A split waits for nobody.
             move(Cause.PICKUP, Cause.BATCH, most - move(Cause.IDLE, Cause.BATCH, most))
         # Up to `allowance` seconds count as normal pick-up delay. PICKUP time beyond that counts
         # as QUEUED, since the free slots were going to other jobs.
