@@ -167,6 +167,18 @@ def test_urgent_small_jobs_do_not_wait_while_a_large_one_saves_up(fleet, by, bur
     assert_within(fleet.starts, 1500, 6400 + 15)
 
 
+@pytest.mark.parametrize("per_tenant", [False, True])
+def test_with_no_burst_a_small_job_waits_only_for_its_own_cost(fleet, per_tenant):
+    fleet.limits["work"] = (LimitRule("llm", rate=1000, per_tenant=per_tenant, costed=True),)
+    fleet.send(1, 5000)
+    fleet.workers(1, 1)
+    fleet.run(0.1)
+    fleet.send(3, 200)
+    fleet.run(2)
+    assert len(fleet.starts) == 4
+    assert_within(fleet.starts, 1000, 5000)
+
+
 @pytest.mark.parametrize(("share", "expected"), [(0.2, 4), (0.0, 0)])
 def test_a_lower_lane_gets_its_share_of_the_cost_and_not_of_the_starts(fleet, share, expected):
     fleet.limits["work"] = (tokens(burst=500),)

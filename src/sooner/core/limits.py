@@ -63,22 +63,27 @@ class Allowance(Struct, gc=False):
     running: int = 0
     debt: float = 0.0  # the cost of started jobs; it falls by the limit's rate each second
     held_until: float = 0.0
+    # The largest cost in `debt`. It stands in for a missing burst, so that a small job need wait
+    # only for its own cost to be paid off, and not for all of a large job's.
+    largest: float = 0.0
 
     def refill(self, debt: float, since: float) -> None:
         rate = self.limit.rate or 0.0
         least = 0.0 if self.limit.burst else -rate * CATCH_UP
         self.debt = max(least, debt - rate * max(0.0, self.now - since))
+        self.largest = self.largest if self.debt > 0 else 0.0
 
     def opens_at(self, cost: float) -> float:
         """Return when a job of this cost could start, or infinity if another must end first."""
         limit, at = self.limit, max(self.now, self.held_until)
-        if limit.rate and (over := self.debt - max(0.0, (limit.burst or 0.0) - cost)) > 1e-9:
+        burst = limit.burst or self.largest
+        if limit.rate and (over := self.debt - max(0.0, burst - cost)) > 1e-9:
             at = max(at, self.now + max(over / limit.rate, 1e-6))
         full = limit.concurrency is not None and self.running >= limit.concurrency
         return math.inf if full and at == self.now else at
 
     def take(self, cost: float) -> None:
-        self.running += 1
+        self.running, self.largest = self.running + 1, max(self.largest, cost)
         if rate := self.limit.rate:
             catches_up = cost < rate * CATCH_UP_SPACING
             self.debt = (self.debt if catches_up else max(0.0, self.debt)) + cost

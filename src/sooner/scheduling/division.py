@@ -12,7 +12,6 @@ from copy import copy
 from typing import NamedTuple
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from sooner.core.kinds import Kind
 from sooner.core.limits import EVERYONE, Allowance, LimitKey
@@ -105,8 +104,6 @@ class Division:
         for job in jobs:
             lines[party_of(job.kind) if turns else (0, "")].append(job)
         since = self._add_bids(lines, ledger) if turns else {}
-        if len(lines) > 1:
-            self._make_room_for_largest([line[0] for line in lines.values()])
         self._waiting = {}
         while room.jobs and (heads := self._heads(lines, room)):
             party = turns.first({p: job.price for p, job in heads.items()}) if turns else (0, "")
@@ -141,7 +138,7 @@ class Division:
         """
         closed = {}
         for key, actual in self._actual.items():
-            allowance = replace(actual, limit=self._allowances[key].limit)
+            allowance = copy(actual)
             kept = [bid for bid in self._kept if key[0] in bid.costs]
             for bid in kept:
                 allowance.take(bid.costs[key[0]])
@@ -215,17 +212,6 @@ class Division:
                 began = since.get(party, self._now)
                 bids[_share(job.kind)] = Bid(job.kind, costs, job.price, began, until)
         ledger.bids = list(bids.values())
-
-    def _make_room_for_largest(self, jobs: list[Candidate]) -> None:
-        """Give a rate with no burst that of the largest job which waits for it.
-
-        That much can start at once anyway. Without this, a small job would have to wait until the
-        whole cost of a large one had been paid off.
-        """
-        for key, allowance in self._allowances.items():
-            if allowance.limit.burst is None and key[1] == EVERYONE:
-                largest = max(job.costs.get(key, 0.0) for job in jobs)
-                allowance.limit = replace(allowance.limit, burst=largest)
 
 
 def _share(kind: Kind) -> tuple[str, int, str, str]:

@@ -238,7 +238,8 @@ class Playout:
         self._occupy(_Batch(run, workers, seconds, width, depth))
         self._last_end = max(self._last_end, self._now + seconds)
         for _, allowance, cost in self._limits(kind):
-            allowance.take(cost * jobs)
+            allowance.take(cost)
+            allowance.debt += cost * (jobs - 1) if allowance.limit.rate else 0.0
             allowance.running += width - 1
 
     def _remove(self, kind: Kind, jobs: int) -> None:
@@ -334,9 +335,6 @@ class Playout:
         for rule, cost in self._backlog.limits_of(self._real.get(kind, kind)):
             if (key := rule.key(kind.tenant)) not in self._allowances:
                 stored = self._backlog.allowances.get(key) or Allowance(rule, self._backlog.now)
-                if not (rule.burst or rule.per_tenant):  # as in `Division`
-                    costs = (n for (_, name), n in self._backlog.costs.items() if name == rule.name)
-                    rule = replace(rule, burst=max(costs, default=0.0))
                 self._allowances[key] = replace(stored, running=0, limit=rule)
             allowance = self._allowances[key]
             since, allowance.now = allowance.now, self._now

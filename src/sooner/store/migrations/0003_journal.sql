@@ -126,6 +126,7 @@ UPDATE sooner.job SET cause = NULL WHERE state = 'failed' AND cause IS NOT NULL;
 ALTER TABLE sooner.share ADD COLUMN spent DOUBLE PRECISION NOT NULL DEFAULT 0;
 ALTER TABLE sooner.share ADD COLUMN correction DOUBLE PRECISION NOT NULL DEFAULT 0;
 CREATE INDEX share_spent ON sooner.share (group_id, spent, since) WHERE state = 'open';
+ALTER TABLE sooner.bucket ADD COLUMN largest DOUBLE PRECISION NOT NULL DEFAULT 0;  -- see `Allowance`
 ALTER TABLE sooner.bucket ADD COLUMN ledger TEXT;  -- a `Ledger`, as JSON
 -- A tenant's own sizes of a per-tenant limit. Where one is NULL, the limit's declaration holds.
 CREATE TABLE sooner.tenant_limit (

@@ -23,7 +23,7 @@ from sooner.support.grouping import grouped
 SIZES = "concurrency", "rate", "burst"  # what a tenant may have of its own under a limit
 
 _BUCKETS = """
-    SELECT bucket.name, bucket.tenant, debt, paid_at, held_until, ledger
+    SELECT bucket.name, bucket.tenant, debt, largest, paid_at, held_until, ledger
     FROM {rows name TEXT, tenant TEXT} AS wanted
     JOIN sooner.bucket ON bucket.tenant {is wanted.tenant} AND bucket.name = wanted.name
 """
@@ -44,10 +44,12 @@ _RUNNING = f"""
 NEWEST_COSTS = f"(SELECT costs FROM sooner.job AS newest WHERE newest.seq = {NEWEST_CALL})"
 _COSTS_OF = f"SELECT seq, {NEWEST_COSTS} FROM sooner.job WHERE seq {{in :seqs BIGINT}}"
 _PAY = """
-    INSERT INTO sooner.bucket (name, tenant, debt, paid_at, full_at)
-    SELECT * FROM {rows name TEXT, tenant TEXT, debt FLOAT, paid_at FLOAT, full_at FLOAT} AS paid
-    WHERE TRUE ON CONFLICT (tenant, name)
-    DO UPDATE SET debt = excluded.debt, paid_at = excluded.paid_at, full_at = excluded.full_at
+    INSERT INTO sooner.bucket (name, tenant, debt, largest, paid_at, full_at)
+    SELECT * FROM {rows
+        name TEXT, tenant TEXT, debt FLOAT, largest FLOAT, paid_at FLOAT, full_at FLOAT
+    } AS paid
+    WHERE TRUE ON CONFLICT (tenant, name) DO UPDATE SET debt = excluded.debt,
+        largest = excluded.largest, paid_at = excluded.paid_at, full_at = excluded.full_at
 """
 # If no job was claimed, nothing in the transaction is worth a wait for the disk.
 _SAVE_LEDGER = """
@@ -225,7 +227,7 @@ def _resized(rule: LimitRule, sizes: Mapping[str, float | None]) -> LimitRule:
 
 def pay(allowances: Mapping[LimitKey, Allowance]) -> list[Statement]:
     rows = [
-        (*key, each.debt, each.now, each.now + each.debt / each.limit.rate + 1)
+        (*key, each.debt, each.largest, each.now, each.now + each.debt / each.limit.rate + 1)
         for key, each in sorted(allowances.items())
         if each.limit.rate
     ]
@@ -266,12 +268,12 @@ def read_standing(
     allowances = {key: Allowance(limit, now) for key, limit in rules.items()}
     held: dict[str, float] = {}  # by limit: until when it is paused for all tenants at once
     misdated, texts = set(), {}
-    for name, tenant, debt, paid_at, held_until, ledger in found[_BUCKETS]:
+    for name, tenant, debt, largest, paid_at, held_until, ledger in found[_BUCKETS]:
         if tenant == EVERYONE:
             held[name], texts[name] = held_until, ledger
         if allowance := allowances.get((name, tenant)):
+            allowance.held_until, allowance.largest = held_until, largest
             allowance.refill(debt, paid_at)
-            allowance.held_until = held_until
             if paid_at > now:
                 misdated.add((name, tenant))
     ledgers = {group: _decode_ledger(texts.get(group.name) or "{}") for group in groups}
