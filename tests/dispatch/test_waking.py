@@ -106,6 +106,14 @@ def test_a_full_worker_that_did_not_listen_finds_what_came_and_listens_once_idle
     assert [claim.id for claim in wait_for(lambda: look(worker))] == ["heard"]
 
 
+def test_an_idle_worker_that_does_not_listen_still_learns_of_a_pause(store, fleet):
+    winner, loser = fleet(30)
+    race(store, winner, loser, 20)
+    store.control.pause("queue", "default")
+    wait_for(lambda: not look(loser) and loser._throttles.paused)
+    assert loser._waking.muted
+
+
 def test_a_worker_listens_again_after_a_while(store, fleet, monkeypatch):
     winner, loser = fleet(30)
     monkeypatch.setattr(waking, "MUTE_SECONDS", 0.05)

@@ -10,6 +10,7 @@ import re
 from contextlib import closing
 from itertools import cycle
 
+import psycopg
 import pytest
 
 from sooner.core.attempts import Failure
@@ -22,6 +23,7 @@ from sooner.insight.status import status
 from sooner.store import open_store
 from sooner.store.fleet.schedules import ScheduleRow
 from sooner.store.fleet.workers import ExternalWorker
+from sooner.store.vacuum.upkeep import NOTABLE_XIDS
 from sooner.waits import report_logs
 from tests.insight.fleet import LEASE, Act, Fleet
 from tests.insight.report.captures import attempt, event, write
@@ -591,6 +593,30 @@ def test_a_worker_that_has_the_task_makes_the_missed_tick(local):
     assert given("missed_tick", status(store).alerts[-1].advice)
     local.drain()
     assert local.notes("ran") and "missed_tick" not in [a.cause for a in status(store).alerts]
+
+
+@covers("old_transaction")
+@pytest.mark.parametrize("url", ["postgres"], indirect=True)
+@pytest.mark.parametrize("holder", ["reader", "writer", "prepared"])
+def test_an_old_transaction_is_named_until_it_ends(store, postgres, monkeypatch, holder):
+    def told():
+        return [each for each in status(store).alerts if each.cause == "old_transaction"]
+
+    with psycopg.connect(postgres.url, application_name="report", autocommit=True) as other:
+        other.execute("BEGIN ISOLATION LEVEL REPEATABLE READ")
+        other.execute("SELECT 1" if holder == "reader" else "SELECT pg_current_xact_id()")
+        name, end = f"process {other.info.backend_pid} (postgres, report)", "ROLLBACK"
+        if holder == "prepared":
+            other.execute("PREPARE TRANSACTION 'sale'")
+            name, end = "prepared transaction sale (postgres)", "ROLLBACK PREPARED 'sale'"
+        for _ in range(NOTABLE_XIDS + 1):
+            store.db.query("SELECT pg_current_xact_id()::text")
+        young = told()
+        monkeypatch.setattr(alerts, "LONG_WAIT", 0.0)
+        old = told()
+        other.execute(end)
+    assert name in old[0].summary and given("old_transaction", old[0].advice)
+    assert young == told() == []
 
 
 @pytest.fixture

@@ -5,11 +5,11 @@ from unittest.mock import Mock
 
 import pytest
 
-from sooner.core.attempts import MAX_LOST, SUSPECT_LOSSES, Outcome
+from sooner.core.attempts import DRAIN_SECONDS, MAX_LOST, SUSPECT_LOSSES, Outcome
 from sooner.core.kinds import Kind
 from sooner.core.records import NewJob, Selection, WorkerSpec
 from sooner.dispatch.dispatcher import Dispatcher
-from sooner.dispatch.suspects import DRAIN_SECONDS
+from sooner.insight.why import why
 from sooner.scheduling.planner import Capacity
 from sooner.scheduling.policies import Settings
 from tests.servers import wait_for
@@ -79,6 +79,14 @@ def test_busy_worker_drains_for_a_suspect_and_fills_again_after_it(busy):
     assert busy.fill() == busy.fill() == {"suspect"}
     busy.finish("suspect")
     assert busy.fill() == {"later"}
+
+
+def test_why_does_not_call_a_waiting_suspect_running(busy, store):
+    told = str(why(store, "suspect"))
+    assert "for 2 other jobs to end" in told and "running" not in told
+    busy.finish("short", "endless")
+    assert busy.fill() == {"suspect"}
+    assert "It has been running for" in why(store, "suspect").summary
 
 
 def test_suspect_does_not_wait_for_ever_behind_an_endless_job(busy):

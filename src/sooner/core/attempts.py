@@ -37,6 +37,9 @@ MAX_CRASHES = 4
 # generous: it is for a job that takes down a whole machine. MAX_CRASHES covers killing one process.
 MAX_LOST = 10
 SUSPECT_LOSSES = 2  # A job that has been lost this often may be what kills its workers.
+# A suspect waits this long for the worker's other jobs to end, and then starts beside those that
+# are left. One of them might never end, and no other job starts while the suspect waits.
+DRAIN_SECONDS = 60.0
 
 _jitter = random.Random()  # The global generator belongs to the user, who may have seeded it.
 

@@ -23,7 +23,7 @@ from sooner.dispatch.services.maintenance import Maintenance, sweep
 from sooner.dispatch.session import WorkerSession
 from sooner.dispatch.statistics import Statistics, run_seconds
 from sooner.dispatch.suspects import Suspects
-from sooner.dispatch.waking import ACTIVE_POLL_SECONDS, Waking
+from sooner.dispatch.waking import Waking
 from sooner.errors import StoreError
 from sooner.scheduling.planner import TINY, Capacity
 from sooner.scheduling.policies import Settings
@@ -74,9 +74,7 @@ class Dispatcher:
         )
         self._polling, self._reconciling, self._exchanging = Periodic(), Periodic(), Periodic()
         self._next_due = math.inf  # when a scheduled job is next due, on the store's clock
-        self._retry_at: float | None = (
-            None  # when to claim again; None if the last try found the worker full
-        )
+        self._retry_at: float | None = None  # when to claim again; None if the worker was full
         self._notified = False  # whether the last tick read any notification
         self._stopped: set[Key] = set()  # the jobs that `tick` last said to stop
         self._unknown: set[str] = set()  # the tasks that the log has named as unknown
@@ -157,8 +155,9 @@ class Dispatcher:
             session.keep_alive()
             if stopping:
                 session.mark_stopping()
-            waking, seconds = self._waking, min(self._listen(), session.interval)
-            every = seconds if self._in_flight.jobs or self._spec.limits else session.interval
+            self._listen()
+            waking, idle = self._waking, not (self._in_flight.jobs or self._spec.limits)
+            every = waking.reread_seconds(session.interval, idle=idle)
             stops = self._reconciling.run_if_due(self._reconcile, every) or {}
             if stops.keys() <= self._stopped:  # skip this if a job newly has to stop: no delay
                 if self._spec.slots and self._store.db.many_writers:
@@ -272,18 +271,15 @@ class Dispatcher:
                 self._introduce()
             session.register()
 
-    def _listen(self) -> float:
-        """Act on new notifications. Return how often to look for cancels that none announced."""
+    def _listen(self) -> None:
         if self.listener is None:
             self._completer.retry_now()
         notifications, changed = self._waking.read()
-        if changed and (self._in_flight.jobs or not self._waking.muted):
+        if changed:
             self._polling, self._reconciling = Periodic(), Periodic()
         self._notified = bool(notifications)
         for notification in notifications:
             self._on_notify(notification)
-        listener = None if self._waking.muted else self.listener
-        return listener.poll_seconds if listener else ACTIVE_POLL_SECONDS
 
     def _count_workers(self) -> None:
         self._waking.workers = self._store.workers.alike(self._session.worker)

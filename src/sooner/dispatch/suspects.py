@@ -11,15 +11,11 @@ from collections.abc import Callable, Collection
 
 from msgspec.structs import replace
 
-from sooner.core.attempts import SUSPECT_LOSSES, Key, Outcome, max_crowd, unstarted
+from sooner.core.attempts import DRAIN_SECONDS, SUSPECT_LOSSES, Key, Outcome, max_crowd, unstarted
 from sooner.dispatch.in_flight import ClaimBatch
 from sooner.scheduling.planner import Capacity
 
 log = logging.getLogger("sooner")
-
-# A suspect waits this long for the worker's other jobs to end, and then starts beside those that
-# are left. One of them might never end, and no other job starts while the suspect waits.
-DRAIN_SECONDS = 60.0
 
 
 class Suspects:

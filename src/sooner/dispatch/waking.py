@@ -23,6 +23,7 @@ QUIET_SECONDS = 5.0  # that is, this recently
 MAX_MISSES = 4  # a worker stops listening once it has been woken for nothing more often than this
 MISSES_A_SECOND = 2  # this many are forgotten each second
 MUTE_SECONDS = 2.0
+MAX_IDLE_SPACING = 5.0  # a fleet's idle workers reread pauses up to this many times less often
 
 
 class Waking:
@@ -51,6 +52,18 @@ class Waking:
             most = ACTIVE_POLL_SECONDS
         # The jitter keeps workers that one notification woke from polling all at once.
         return min(most, POLL_SECONDS * self.workers / FEW_WORKERS) * random.uniform(0.75, 1)
+
+    def reread_seconds(self, interval: float, *, idle: bool) -> float:
+        """Return how often to look for pauses and cancels, in case no notification tells of them.
+
+        That is at least once in `interval`, unless the worker is one of a fleet's idle listeners.
+        """
+        if self.muted or not self.listener:
+            return min(ACTIVE_POLL_SECONDS, interval)
+        if not idle:
+            return min(self.listener.poll_seconds, interval)
+        notified = self.listener.poll_seconds > POLL_SECONDS
+        return interval * min(MAX_IDLE_SPACING, max(1, notified * self.workers / FEW_WORKERS))
 
     def read(self) -> tuple[list[Notification], bool]:
         """Return new notifications, and whether the worker has just begun or ceased to listen."""

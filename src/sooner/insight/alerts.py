@@ -25,11 +25,17 @@ OVERRUN = 10  # a job overruns at this many times its task's learned run time, o
 MANY = 5  # an alert needs this many recent failures, jobs in backoff, or attempts of a deferred job
 NAMED_TENANTS = 10  # this many paused tenants get an alert each, and the others share one
 DOMINANT = 0.8  # a tenant with this fraction of the ready jobs is pointed out
+_HOLDERS = {
+    "session": "The open transaction of PostgreSQL's process",
+    "standby": "The standby that is fed by PostgreSQL's process",
+    "prepared": "The prepared transaction",
+    "slot": "The replication slot",
+}
 
 # Alerts of equal severity sort in this order. Alerts of TABLE that are not named here come last.
 _ORDER = """
     no_worker silent_worker unserved refused abandoned stopping_worker missed_tick paused gate
-    failing overrun limit lock backlog put_off one_tenant
+    failing overrun limit lock backlog put_off one_tenant old_transaction
 """
 CAUSES = list(dict.fromkeys([*_ORDER.split(), *(row.alert for row in TABLE.values() if row.alert)]))
 
@@ -52,7 +58,7 @@ def alerts(seen: Snapshot, slowest: Mapping[str, float], needed: Mapping[str, in
     """
     found = [*_on_obstacles(seen, slowest, needed), *_on_workers(seen), *_on_failures(seen)]
     found += [*_on_put_off(seen), *_on_overruns(seen, slowest), *_on_one_tenant(seen)]
-    found += _on_ticks(seen)
+    found += [*_on_ticks(seen), *_on_old_transaction(seen)]
     order = get_args(Severity)
     return sorted(found, key=lambda a: (order.index(a.severity), CAUSES.index(a.cause), -a.jobs))
 
@@ -204,6 +210,13 @@ def _on_ticks(seen: Snapshot) -> Iterator[Alert]:
             summary = f"A schedule of {task} was due {duration(late)} ago, and has made no job."
             advice = ADVICE["missed_tick"].format(command=worker_command())
             yield Alert("missed_tick", "warning", summary, advice, scope={"task": task})
+
+
+def _on_old_transaction(seen: Snapshot) -> Iterator[Alert]:
+    if (old := seen.old_transaction) and old.seconds > LONG_WAIT:
+        whose = f"{_HOLDERS[old.kind]} {old.name}" + f" ({old.who})" * bool(old.who)
+        summary = f"{whose} has kept vacuum from freeing rows for {duration(old.seconds)}."
+        yield Alert("old_transaction", "warning", summary, ADVICE["old_transaction"])
 
 
 def longest_wait(seen: Snapshot, lines: Sequence[Waiting]) -> float:

@@ -218,8 +218,8 @@ TABLE = {
     "idle": _backlog(
         Cause.IDLE,
         "a slot seems to be free, yet no worker has taken it",
-        "Slots stood free. Look for a closed gate, a pause, a limit, or a worker that was down "
-        "or stuck. More slots will not help.",
+        "Slots stood free. Look for a closed gate, a pause, a limit, a worker that was down or "
+        "stuck, or a job that had to run alone after losing its workers. More slots will not help.",
         "slots stood free",
     ),
     "queued": Wording(
@@ -262,7 +262,8 @@ TABLE = {
 # The advice of the alerts and verdicts that are not about one cause of waiting.
 ADVICE = {
     "paused_tenants": "`sooner jobs resume --tenant NAME` resumes one.",
-    "abandoned": "Any running worker puts such jobs back in line within seconds.",
+    "abandoned": "A running worker puts such jobs back in line once it has watched their lease run "
+    "out. That takes seconds, or up to 200 s if one of them had run for long.",
     "silent": "It is dead, frozen or cut off. Its jobs run again once their lease has run out.",
     "all_stopping": "No worker is taking new jobs. Start one with `{command}`.",
     "some_stopping": "Other workers go on.",
@@ -275,6 +276,8 @@ ADVICE = {
     "flood": "Other tenants still get their share. If that work is not meant, cancel it.",
     "flood_outranks": "Its jobs have a higher priority than other tenants' jobs, and priority "
     "overrides shares. Enqueue them at the same priority, or pause the tenant.",
+    "old_transaction": "End it if it is not needed. Jobs go on meanwhile, but the store grows on "
+    "disk.",
     "bursts": "If such waits matter, spread the arrivals. The workers keep up over time.",
     "hogs": "Give {tasks} process=True, on a machine with cores to spare. Jobs that hold the GIL "
     "or block the event loop run one at a time in a process, whatever its --slots.",

@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from sooner.codec.secrets import masked
-from sooner.core.attempts import Failure
+from sooner.core.attempts import DRAIN_SECONDS, Failure
 from sooner.core.limits import EVERYONE
 from sooner.core.records import AttemptRecord, Progress, State
 from sooner.insight.causes import FAMILIES, Cause
@@ -33,6 +33,10 @@ MAX_SHOWN = 50  # this many of a flow's latest steps are read, and as many unrea
 MAX_PRINTED = 20  # the text has this many of the latest steps, and as many attempts
 _RESUMED = ("suspended", "yielded")  # after these endings, a flow goes on where it left off
 _ABANDONED = "Its worker is gone. It goes back in line when another worker notices."
+_DRAINING = (
+    "A worker has claimed it, but not started it. It may have killed its earlier workers, so this "
+    "one first waits up to {most:g} s for {jobs} to end."
+)
 _CANCELLING = " It was asked to stop, and ends as cancelled once it has cleaned up."
 
 
@@ -162,6 +166,9 @@ def why(store: Store, job_id: str) -> Explanation:
         found.predicted = None  # predictions are per attempt, and this job ran in several parts
     if state == "running" and coming.forecast.status == "held":
         timeline[-1].run, found.summary = None, _ABANDONED
+    elif seen and (others := seen.draining_for(job.id)):
+        timeline[-1].started_at = timeline[-1].run = None
+        found.summary = _DRAINING.format(jobs=count(others, "other job"), most=DRAIN_SECONDS)
     elif seen and state != "running":
         _explain_wait(store, seen, job, found)
     else:

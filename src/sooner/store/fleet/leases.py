@@ -73,7 +73,8 @@ class Leases(StorePart):
 
     def in_use(self) -> tuple[list[LeaseRecord], float]:
         """Return the lease of each worker that has running jobs, and the database's time."""
-        rows, now = self._db.query(_IN_USE), self._db.now()
+        with self._db.session() as session:
+            rows, [(now,)] = session.queries([(_IN_USE, {}), ("SELECT {now}", {})])
         return [self._record(*row) for row in rows], now
 
     def rescue(self, dead: Collection[int], now: float) -> int:

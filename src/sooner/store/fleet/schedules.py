@@ -171,7 +171,8 @@ class Schedules(StorePart):
                 each = [(task,) for task in tasks]
                 rows += session.query(_COMING, each=each, seconds=seconds, limit=limit)
                 rows += session.query(_SET_IN_THE_FUTURE, tasks=list(tasks), limit=limit)
-            return list({row[0]: ScheduleRow._make(row) for row in rows}.values()), session.now()
+            now = session.now() if rows else 0.0  # with no schedules, nobody needs the time
+            return list({row[0]: ScheduleRow._make(row) for row in rows}.values()), now
 
 
 def advance(session: Session, rows: Sequence[ScheduleRow]) -> bool:

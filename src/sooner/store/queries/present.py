@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from msgspec import Struct, json
 
-from sooner.core.attempts import SUSPECT_LOSSES, max_crowd
+from sooner.core.attempts import DRAIN_SECONDS, SUSPECT_LOSSES, max_crowd
 from sooner.core.kinds import Kind, untenanted
 from sooner.core.limits import EVERYONE, LimitKey, LimitRule
 from sooner.core.records import WorkerRecord
@@ -18,6 +18,7 @@ from sooner.store.jobs.kinds import kind_id
 from sooner.store.queries import backlog
 from sooner.store.queries.backlog import TOP_TENANTS, Waiting, cost_of, with_kinds
 from sooner.store.vacuum.bookmarks import RUNNING
+from sooner.store.vacuum.upkeep import old_transaction
 
 SILENT = 5.0  # seconds without a renewal of its lease, after which a worker counts as silent
 ACTIVE = 3.0  # the use of slots and limits is averaged over this many seconds
@@ -180,6 +181,7 @@ class Snapshot:
         suspended, succeeded = map(store.estimates.totals, ("suspended", "succeeded"))
         self.suspending = {task for task, n in suspended.items() if n > succeeded.get(task, 0) / 10}
         self.next_ticks = {} if job else store.schedules.next_ticks()
+        self.old_transaction = None if job else old_transaction(store.db)
         self._slots: dict[Kind, Slots] = {}
 
     def _use(self, ended: list[Row], now: float) -> defaultdict[int | LimitKey, Use]:
@@ -214,6 +216,16 @@ class Snapshot:
         cost, batch = cost_of(line.costs, rule.name), self.batches.get(line.kind.task)
         items = min(batch.max_size, line.jobs) if batch and rule.costed else 1
         return cost * max(1, min(items, (rule.most or 0) // (cost or 1)))
+
+    def draining_for(self, job_id: str) -> int:
+        """Count the jobs that must end before this claimed suspect starts. 0 if it has started."""
+        slots = {worker.id: worker.spec.slots for worker in self.workers}
+        for claim in self.claims:
+            if claim.id == job_id and claim.losses >= SUSPECT_LOSSES and slots.get(claim.worker):
+                held = sum(each.worker == claim.worker and not each.rides for each in self.claims)
+                excess = held - max_crowd(slots[claim.worker] or 0, claim.losses)
+                return max(0, excess) if self.now < claim.started_at + DRAIN_SECONDS else 0
+        return 0
 
     def in_state(self, state: str) -> list[WorkerRecord]:
         """List the workers in `state`: `working` (taking jobs), `stopping` or `silent`."""
