@@ -1,8 +1,10 @@
 """What holds jobs at this moment."""
 
+from sooner import sleep
 from sooner.core.records import Hold, NewJob, WorkerSpec
 from sooner.insight.status import status
 from sooner.scheduling.history import History
+from sooner.testing import run_jobs
 from sooner.waits import why
 from tests.store.driver import job
 from tests.web.staging import fleet, later
@@ -159,3 +161,21 @@ def test_why_does_not_call_an_abandoned_job_running(store):
     driver.wait(7200)
     assert "Its worker is gone" in why(store, "left").summary
     assert "is running" not in str(why(store, "left"))
+
+
+def test_a_schedule_that_no_worker_has_ever_run_is_not_all_clear(app, serve):
+    app.cron("0 3 * * *", name="nightly")(lambda: None)
+    told = text(serve(app), "/")
+    assert "No worker is running" in told and "Nothing is holding" not in told
+
+
+def test_pages_do_not_take_one_stay_of_a_flow_for_the_whole(app, api):
+    @app.task(name="flow")
+    def flow():
+        sleep(3600)
+
+    flow.enqueue()
+    run_jobs(app)
+    flow.enqueue()
+    fleet(app.store, slots=1)
+    assert "Drains in unknown" in text(api, "/") and "between waits" in text(api, "/tasks")
