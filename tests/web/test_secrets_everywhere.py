@@ -2,21 +2,24 @@
 
 import base64
 import hashlib
+import json
 import re
 from contextlib import closing
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import pytest
 from click.testing import CliRunner
-from pydantic import SecretBytes, SecretStr
+from pydantic import BaseModel, Field, SecretBytes, SecretStr
 
-from sooner import App, InvalidArguments, Secret
+from sooner import App, InvalidArguments, Secret, receive
 from sooner.cli import COMMANDS, main
 from sooner.client.remote import spec_of
 from sooner.testing import run_jobs
 from tests.dumps import dump
 from tests.keys import NEW, OLD, use_keys
 from tests.servers import wait_for
-from tests.web.staging import readings
+from tests.web.staging import readings, sqlite_only
 
 MARK = 'xyzzy "plugh"/é'
 TASKS = """
@@ -176,6 +179,70 @@ def test_plain_text_for_a_secret_is_refused_where_the_code_is_missing(url, app, 
             app.remote("enter").enqueue(MARK)
         job = app.remote("enter").enqueue(Secret(MARK))
         run_jobs(worker)
+    assert job.result(0) is True and not leaks(dump(app.store))
+
+
+class Login(BaseModel):
+    user: str = ""
+    password: SecretStr | None = Field(None, alias="pass")
+    others: list["Login"] = []
+
+
+@dataclass
+class Vault:
+    keys: dict[str, Secret]
+
+
+class Pair(NamedTuple):
+    user: str
+    key: Secret
+
+
+@sqlite_only
+@pytest.mark.parametrize(
+    ("type_", "plain", "harmless"),
+    [
+        (Login, {"pass": MARK}, {"user": "ada", "pass": None}),
+        (Login | None, {"others": [{"password": MARK}]}, {"others": [{"user": "ada"}]}),
+        (list[Vault], [{"keys": {"a": MARK}}], [{"keys": {}}]),
+        (list[Secret], [MARK], []),
+        (Pair | None, ["ada", MARK], None),
+    ],
+)
+def test_plain_text_for_a_secret_is_refused_at_any_depth(url, app, api, type_, plain, harmless):
+    def enter(value: type_): ...
+
+    with closing(App(url)) as worker:
+        app.store.registry.save({"enter": spec_of(worker.task(name="enter")(enter))})
+    refusal = api.call("jobs", task="enter", arguments={"value": plain}, expect=422)
+    assert "is a secret" in refusal["message"] and not leaks(refusal["message"])
+    with pytest.raises(InvalidArguments, match="is a secret"):
+        app.remote("enter").enqueue(plain)
+    assert api.submit("enter", arguments={"value": harmless})
+
+
+def test_a_message_from_outside_is_encrypted_as_it_is_sent_or_else_as_it_is_received(
+    url, app, api, monkeypatch
+):
+    use_keys(monkeypatch, OLD)
+
+    @app.task
+    def flow() -> bool:
+        codes = [receive("code", type=SecretStr) for _ in range(3)]
+        login = receive("login", type=Login)
+        return {*codes, login.password} == {SecretStr(MARK)}
+
+    job, text = flow.enqueue(), json.dumps(MARK)
+    api.call(f"jobs/{job.id}/send", name="code", value=MARK, secret=True)
+    form = {"action": "send", "id": job.id, "name": "code", "value": text, "secret": "on"}
+    api.post("/act", data=form)
+    CliRunner(env={"SOONER_URL": url}).invoke(
+        main, ["jobs", "send", job.id, "code", text, "--secret"]
+    )
+    refusal = api.call(f"jobs/{job.id}/send", name="code", value=1, secret=True, expect=422)
+    assert "must be JSON text" in refusal["message"] and not leaks(dump(app.store))
+    api.call(f"jobs/{job.id}/send", name="login", value={"pass": MARK})
+    run_jobs(app, resume_every_step=True)
     assert job.result(0) is True and not leaks(dump(app.store))
 
 

@@ -11,7 +11,7 @@ from msgspec.structs import asdict, replace
 
 from sooner.cli.common import Command, json_option, print_json, print_table, with_store
 from sooner.client.job import plain, with_plain_result
-from sooner.codec.codecs import untagged
+from sooner.codec.codecs import message_from_json
 from sooner.core import checks
 from sooner.core.records import STATES, JobRecord, Scope, Selection, State
 from sooner.store import Store
@@ -207,14 +207,15 @@ def stream(store: Store, id_: str, after: int) -> None:
 @click.argument("id_", metavar="ID")
 @click.argument("name")
 @click.argument("value", default="null")
+@click.option("--secret", is_flag=True, help="Encrypt VALUE, which must be text.")
 @with_store
-def send(store: Store, id_: str, name: str, value: str) -> None:
+def send(store: Store, id_: str, name: str, value: str, secret: bool) -> None:
     """Send a job a message, which it reads with `receive(NAME)`. VALUE is JSON, such as '"yes"'."""
     try:
         msgspec.json.decode(value)
     except (ValueError, RecursionError) as error:
         raise click.UsageError(f"VALUE must be JSON, with text in double quotes: {error}") from None
-    store.journals.send(id_, checks.name(name, "NAME"), untagged(value))
+    store.journals.send(id_, checks.name(name, "NAME"), message_from_json(value, secret=secret))
     click.echo(f"Sent {name!r} to job {id_}.")
 
 

@@ -9,6 +9,7 @@ from typing import Any, Unpack
 
 from sooner.client.producer import Producer
 from sooner.client.task import Call, Enqueuer, Task
+from sooner.codec.values import holds_secret, parts_of
 from sooner.core.options import JOB_OPTIONS, JobOptions, Options, merged
 from sooner.errors import InvalidArguments, InvalidInput
 from sooner.store.fleet.registry import TaskSpec
@@ -143,14 +144,15 @@ def check_computed(name: str, spec: TaskSpec, given: Options) -> None:
         _warn_once(f"{cause}; a job that is enqueued by name {_WITHOUT[option]}")
 
 
-def check_secrets(name: str, spec: TaskSpec, arguments: Mapping[str, object]) -> None:
-    """Refuse plain text for a parameter that is a secret, as it would be stored unencrypted."""
-    for parameter in spec.secrets:
-        if isinstance(arguments.get(parameter), str | bytes):
+def check_secrets(name: str, spec: TaskSpec, arguments: object) -> None:
+    """Refuse plain data where the task expects a secret, as it would be stored unencrypted."""
+    for key, value in (parts_of(arguments) or {}).items():
+        if key in spec.secrets and value and not holds_secret(value):
             raise InvalidArguments(
-                f"cannot enqueue {name} by name: argument {parameter!r} is a secret, so give it as"
+                f"cannot enqueue {name} by name: {key!r} is a secret, so give it as"
                 " a sooner.Secret, or over HTTP to a server that has the task's code"
             )
+        check_secrets(name, spec, value)
 
 
 def _stub(

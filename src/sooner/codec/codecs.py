@@ -18,7 +18,7 @@ from msgspec.structs import asdict
 
 from sooner.codec import convert
 from sooner.codec.annotations import Namespace, signature_of
-from sooner.codec.secrets import SEALED, MissingKey
+from sooner.codec.secrets import SEALED, MissingKey, Secret
 from sooner.codec.type_tags import Tag, flatten, revive
 from sooner.codec.values import encode, encode_arguments, first_change, first_dropped
 from sooner.errors import InvalidArguments, InvalidInput
@@ -186,6 +186,15 @@ class _MessageCodec(ValueCodec):
 UNTYPED, MESSAGES = ValueCodec(), _MessageCodec()
 
 
+def message_from_json(json: str, *, secret: bool) -> str:
+    """Return what to store for a message that was given over HTTP, in a form or to a command."""
+    if not secret:
+        return untagged(json)
+    if not isinstance(text := msgspec.json.decode(json), str):
+        raise InvalidInput("a secret message must be JSON text, in double quotes")
+    return MESSAGES.encode(Secret(text), "the message").decode()
+
+
 def decode_untyped(text: bytes | Raw) -> Any:
     """Decode a value without its annotation. Objects of the user's classes are plain JSON."""
     return _join_untyped(*unwrap(text))
@@ -306,10 +315,12 @@ class Codec:
         return list(self._parameters)
 
     def secrets(self) -> tuple[str, ...]:
-        """Name the parameters whose type is a secret."""
+        """Name the parameters, and their fields at any depth, that are meant to hold secrets."""
+        names = set[str]()
         with suppress(Exception):  # resolving an annotation runs the user's code
-            return tuple(n for n, c in self._arguments.items() if convert.is_only_secret(c.type))
-        return ()
+            for name, codec in self._arguments.items():
+                names |= convert.secret_names(name, codec.type, [])
+        return tuple(sorted(names))
 
     def _fields(self, payload: str) -> dict[str, Any]:
         try:

@@ -295,9 +295,23 @@ def unsendable(type_: Any, depth: int = 0) -> str | None:
     return None if sendable else kind.__name__
 
 
-def is_only_secret(type_: Any) -> bool:
-    kinds = {_unpack(member)[0] for member in _members(type_)} - {NoneType}
-    return bool(kinds) and all(map(is_secret, kinds))
+def secret_names(name: str, type_: Any, seen: list[Any]) -> set[str]:
+    """Find the JSON keys that hold secrets, in a value of this type that has the key `name`."""
+    kind, arguments = _unpack(type_)
+    if is_secret(kind):
+        return {name}
+    if (name, type_) in seen:  # a type may contain itself
+        return set()
+    seen.append((name, type_))
+    parts = [(name, each) for each in arguments]
+    if values.is_model(kind):
+        for key, field in kind.model_fields.items():
+            keys = key, field.alias, field.validation_alias
+            parts += [(each, field.annotation) for each in keys if isinstance(each, str)]
+    elif _is_record(kind):
+        is_array = issubclass(kind, tuple)
+        parts += [(name if is_array else key, each) for key, each in _field_types(kind).items()]
+    return {found for part in parts for found in secret_names(*part, seen)}
 
 
 def holds_records(type_: Any, depth: int = 0) -> bool:

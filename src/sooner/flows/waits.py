@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, Self, TypeVar, overload
 
@@ -11,7 +11,8 @@ import msgspec
 from sooner.client.context import job_for
 from sooner.client.job import Job
 from sooner.client.task import Enqueuer
-from sooner.codec.codecs import Unfit, ValueCodec, decode_untyped
+from sooner.codec.codecs import MESSAGES, Unfit, ValueCodec, decode_untyped
+from sooner.codec.convert import secret_names
 from sooner.codec.secrets import MissingKey
 from sooner.core import checks
 from sooner.core.records import FINAL_STATES
@@ -51,7 +52,7 @@ def receive(name: str, timeout: Timeout = None) -> Any: ...
 def receive(name: str, timeout: Timeout = None, *, type: type[R]) -> R: ...
 def receive(name: str, timeout: Timeout = None, *, type: Any = Any) -> Any:
     """Return the next value given to `job.send(name, value)`, or raise TimeoutError."""
-    return _Receive([name], timeout).block().value(type)
+    return _Receive([name], timeout, type).block().value()
 
 
 @overload
@@ -59,18 +60,18 @@ async def areceive(name: str, timeout: Timeout = None) -> Any: ...
 @overload
 async def areceive(name: str, timeout: Timeout = None, *, type: type[R]) -> R: ...
 async def areceive(name: str, timeout: Timeout = None, *, type: Any = Any) -> Any:
-    return (await _Receive([name], timeout).await_()).value(type)
+    return (await _Receive([name], timeout, type).await_()).value()
 
 
 def receive_any(names: Iterable[str], timeout: Timeout = None) -> tuple[str, Any]:
     """Return the name and the value of the next message that has one of these names."""
     wait = _Receive(names, timeout).block()
-    return wait.entry.name, wait.value(Any)
+    return wait.entry.name, wait.value()
 
 
 async def areceive_any(names: Iterable[str], timeout: Timeout = None) -> tuple[str, Any]:
     wait = await _Receive(names, timeout).await_()
-    return wait.entry.name, wait.value(Any)
+    return wait.entry.name, wait.value()
 
 
 def join(jobs: Iterable[Job[R]]) -> list[R]:
@@ -183,7 +184,8 @@ def _sleeps(seconds: checks.Seconds) -> Iterable[_Call]:
 
 
 class _Receive(_Call):
-    def __init__(self, names: Iterable[str], timeout: Timeout) -> None:
+    def __init__(self, names: Iterable[str], timeout: Timeout, type_: Any = Any) -> None:
+        self._type = type_
         seconds = None if timeout is None else checks.seconds(timeout, "timeout")
         if isinstance(names, str) or not isinstance(names, Iterable):
             raise InvalidInput(f"receive_any() takes a list of names, got {names!r:.60}")
@@ -197,9 +199,19 @@ class _Receive(_Call):
 
     def finish(self) -> None:
         if self.message:
-            self.entry.name, self.entry.result = self.message.name, self.message.value
+            self.entry.name, self.entry.result = (
+                self.message.name,
+                self._to_store(self.message.value),
+            )
         else:
             self._time_out()
+
+    def _to_store(self, text: str) -> str:
+        """Encrypt what the flow reads as secrets, since a sender may have given plain JSON."""
+        with suppress(Exception):  # If the message does not fit its type, `value` says so.
+            if secret_names("", self._type, []):
+                return MESSAGES.encode(ValueCodec(self._type).decode(text.encode())).decode()
+        return text
 
     def _time_out(self) -> None:
         names = " or ".join(map(repr, self.names))
@@ -207,8 +219,8 @@ class _Receive(_Call):
         self.error = TimeoutError(f"no message {names} was sent to job {job} in time")
         self.entry.error = exceptions.encode(self.error)
 
-    def value(self, type_: Any) -> Any:
-        text = (self.entry.result or "").encode()
+    def value(self) -> Any:
+        text, type_ = (self.entry.result or "").encode(), self._type
         try:
             with self.decoding():
                 return decode_untyped(text) if type_ is Any else ValueCodec(type_).decode(text)

@@ -21,7 +21,7 @@ class TaskSpec(Struct, frozen=True):
     options: Mapping[str, Any]  # the defaults that the task gives its jobs
     parameters: tuple[tuple[str, int, bool], ...]  # name, `Parameter.kind`, whether it is optional
     computed: tuple[str, ...]  # the options that the task works out from a job's arguments
-    secrets: tuple[str, ...] = ()  # the parameters that take only a secret
+    secrets: tuple[str, ...] = ()  # the parameters and fields that are meant to hold secrets
 
 
 class Registry(StorePart):

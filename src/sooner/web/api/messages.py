@@ -150,6 +150,7 @@ class Message(_Request):
 
     name: JsonName
     value: Raw = field(default_factory=lambda: Raw(b"null"))
+    secret: Annotated[bool, Meta(description="Encrypt `value`, which must be a string.")] = False
 
 
 class ScheduleName(_Request):

@@ -15,7 +15,7 @@ from sooner.client.app import App
 from sooner.client.job import plain, with_plain_result
 from sooner.client.limits import Limit
 from sooner.client.stream import EventReader
-from sooner.codec.codecs import untagged
+from sooner.codec.codecs import message_from_json
 from sooner.core import checks
 from sooner.core.attempts import Key
 from sooner.core.options import MAX_BATCH, JsonName
@@ -281,7 +281,7 @@ class Api:
         """Store a message for a job that has not ended. It is kept until the job receives it."""
         name = checks.name(body.name, "a message's name")
         value = checked_text(body.value, f"the message {name!r}", self._app.backend.max_payload)
-        self._app.store.journals.send(id, name, untagged(value))
+        self._app.store.journals.send(id, name, message_from_json(value, secret=body.secret))
         return Changed(True, self._app.job(id).state)
 
     def reschedule(self, id: str, body: messages.NewTime) -> Changed:

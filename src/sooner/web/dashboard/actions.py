@@ -12,7 +12,7 @@ from msgspec import Raw
 from starlette.datastructures import QueryParams
 
 from sooner.client.app import App
-from sooner.codec.codecs import untagged
+from sooner.codec.codecs import message_from_json
 from sooner.core import checks
 from sooner.core.records import Selection, State
 from sooner.errors import InvalidInput
@@ -86,7 +86,8 @@ def act(app: App, form: QueryParams) -> str | None:
         name = checks.name(form.get("name", ""), "a message's name")
         value = Raw(form.get("value", "").strip() or "null")
         text = checked_text(value, "the message's value as JSON", app.backend.max_payload)
-        app.store.journals.send(form.get("id", ""), name, untagged(text))
+        stored = message_from_json(text, secret="secret" in form)
+        app.store.journals.send(form.get("id", ""), name, stored)
         return switch
     return _change_jobs(app, form)
 
