@@ -23,6 +23,7 @@ from sooner.core.attempts import Failure, Outcome, unstarted
 from sooner.core.records import WorkerSpec
 from sooner.dispatch.dispatcher import Dispatcher
 from sooner.dispatch.services import failure_notifier
+from sooner.dispatch.services.scheduler import declared
 from sooner.errors import JobFailed, SoonerError
 from sooner.flows.step import running_jobs
 from sooner.scheduling.planner import Capacity
@@ -167,7 +168,8 @@ class _Drain:
         batches = {
             task: replace(rule, max_wait=0) for task, rule in self._app.task_batches().items()
         }
-        spec = replace(spec, batches=batches)
+        # The newest worker says which schedules the code declares, though this one ticks none.
+        spec = replace(spec, batches=batches, schedules=tuple(sorted(declared(self._app))))
         return Dispatcher(self._app.store, spec, Settings("fifo"), lease=_LEASE)
 
     def _pass_count_on(self, job: OutgoingJob) -> None:

@@ -2,6 +2,7 @@
 
 from sooner import sleep
 from sooner.core.records import Hold, NewJob, WorkerSpec
+from sooner.dispatch.services.scheduler import Scheduler, declared
 from sooner.insight.status import status
 from sooner.scheduling.history import History
 from sooner.testing import run_jobs
@@ -179,3 +180,11 @@ def test_pages_do_not_take_one_stay_of_a_flow_for_the_whole(app, api):
     flow.enqueue()
     fleet(app.store, slots=1)
     assert "Drains in unknown" in text(api, "/") and "between waits" in text(api, "/tasks")
+
+
+def test_run_jobs_leaves_a_declared_schedule_on_the_list(app, api):
+    app.cron("0 3 * * *", name="nightly")(lambda: None)
+    Scheduler(app).work()
+    fleet(app.store, tasks=("nightly",), code="v1", schedules=tuple(declared(app))).wait(7200)
+    run_jobs(app)
+    assert [each["task"] for each in api.get("/v1/schedules").json()] == ["nightly"]
