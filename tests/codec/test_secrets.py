@@ -120,6 +120,14 @@ def test_without_a_good_key_the_enqueue_is_refused(embedded, monkeypatch, keys, 
     task.enqueue("plain")
 
 
+@pytest.mark.parametrize("option", ["coalesce", "lock"])
+@pytest.mark.parametrize("secret", [Secret(MARK), SecretStr(MARK), SecretBytes(b"x")])
+def test_a_key_that_would_be_the_same_for_every_secret_is_refused(embedded, option, secret):
+    task = embedded.task(name="task", **{option: lambda token: f"sync {token}"})(lambda token: None)
+    with pytest.raises(sooner.InvalidInput, match="the same for every secret"):
+        task.enqueue(secret)
+
+
 def test_a_secret_is_refused_where_it_would_be_stored_as_it_is(embedded):
     @embedded.task
     def task(text: str = "", secret: Secret | None = None) -> None: ...

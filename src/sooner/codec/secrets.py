@@ -21,6 +21,7 @@ T = TypeVar("T", str, bytes)
 
 SEALED = re.compile(r"\$secret:[0-9a-f]{8}:[\w-]+", re.ASCII)
 COMPARABLE = re.compile(rb"\$unsealed:[0-9a-f]{64}")  # matches what `comparable` returns
+MASKS = (f"Secret({HIDDEN})", "*" * 10)  # how Sooner's secrets and pydantic's print
 _URL_SAFE = bytes.maketrans(b"+/", b"-_")
 _NONCE = 16  # bytes
 _PADDED = 32  # a secret is padded to a multiple of this many bytes, to hide its exact length

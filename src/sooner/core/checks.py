@@ -172,6 +172,11 @@ def key(value: object, option: str = "a key") -> str:
             return secrets.digest(text.encode())
         except InvalidInput as error:
             raise InvalidInput(f"cannot store {option}: {error}") from None
+    if any(mask in text for mask in secrets.MASKS) and secrets.ciphers():
+        raise InvalidInput(
+            f"{option} holds a secret as it prints, which is the same for every secret:"
+            " give the secret itself, or a tuple that holds it, in place of an f-string"
+        )
     # A key is hashed if it is too long for an index, or has a NUL, which PostgreSQL cannot store.
     if size <= MAX_NAME and "\0" not in text:
         return text
