@@ -302,7 +302,7 @@ def test_a_dataclass_result_needs_its_annotation(embedded):
     run_jobs(embedded)
     assert job.refresh().error.type == "InvalidResult"
     assert "annotate" in job.error.message
-    assert "needs a return annotation" in (Path(__file__).parents[2] / "docs/values.md").read_text()
+    assert "needs a return annotation" in (Path(__file__).parents[2] / "docs/steps.md").read_text()
 
 
 def test_a_step_is_async_if_what_it_returns_is(app):
