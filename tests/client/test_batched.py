@@ -146,9 +146,39 @@ def test_jobs_fail_for_good_if_the_service_stays_down(embedded):
     double, calls = service(embedded, range(64), ConnectionError)
     jobs = numbered(double, 64)
     run_jobs(embedded, fast_forward=True)
-    assert len(calls) == 3 * 3 + 9
+    assert len(calls) == 4 * 3 + 63  # on its last attempt, each job is called alone
     assert {job.refresh().error.type for job in jobs} == {"ConnectionError"}
     assert {job.state for job in jobs} == {"failed"}
+
+
+@pytest.mark.parametrize("retries", [0, 2])
+def test_a_good_job_among_bad_ones_never_fails_for_good(embedded, retries):
+    bad = set(range(24)) - {11}
+    jobs = numbered(service(embedded, bad, retries=retries)[0], 24)
+    run_jobs(embedded, fast_forward=True)
+    assert failed(jobs) == bad
+
+
+@pytest.mark.parametrize("error", [ValueError, sooner.GiveUp, sooner.Retry])
+def test_no_job_stores_an_error_that_quotes_another_tenants_item(embedded, caplog, error):
+    @embedded.batched(mix_tenants=True, retries=1)
+    def embed(texts: list[str]) -> None:
+        try:
+            raise KeyError(texts)
+        except KeyError as cause:
+            raise error(0) if error is sooner.Retry else error(texts) from cause
+
+    for tenant in "abcd":
+        embed.using(tenant=tenant).enqueue(f"item of {tenant}")
+    run_jobs(embedded, fast_forward=True)
+    stored = Driver(embedded.store).query(
+        "SELECT tenant, job.error, attempt.error FROM sooner.job JOIN sooner.attempt ON job = seq"
+    )
+    assert {tenant for tenant, *_ in stored} == set("abcd")
+    for tenant, final, earlier in stored:
+        assert "item of" not in (final + earlier).replace(f"item of {tenant}", "")
+        assert error is sooner.Retry or f"item of {tenant}" in final
+    assert "item of d" in caplog.text
 
 
 @pytest.mark.parametrize("asked", [sooner.Retry, sooner.Defer])

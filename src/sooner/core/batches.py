@@ -2,7 +2,8 @@
 
 A call that fails does not show whether a job is to blame or the service is down. So its jobs go
 back in line with no retry spent, and single jobs are called as probes. Once a probe succeeds, the
-rest are halved until a job fails alone. If the probes all fail, every job spends a retry.
+rest are halved until a job fails alone. If the probes all fail, every job spends a retry. A job
+with none left is called alone instead, since the probes may only have hit bad items.
 
 The state of that search is in the jobs' rows. So it outlasts a crash, and each of its calls pays
 its limits as any other call does.
@@ -13,7 +14,7 @@ from msgspec.structs import replace
 from sooner.core.attempts import Batch, Claim, Failure, Outcome, Split, unstarted
 
 PROBES = 2  # if this many fail, the service counts as down
-LAST_PROBES = 8  # the same, when that verdict would fail a job for good
+WITHHELD = "its text may quote another tenant's item, so it is only in the worker's log"
 
 
 def job_outcomes(batch: Batch, call: Outcome) -> list[Outcome]:
@@ -48,6 +49,14 @@ def job_outcomes(batch: Batch, call: Outcome) -> list[Outcome]:
             each.started_at = each.finished_at
         outcomes.append(replace(each, split=split))
     _retry_together(batch, outcomes)
+    tenants = {kind.tenant for kind, _ in batch.called}
+    if error and (outsiders := {c.seq for kind, c in batch.claimed if tenants != {kind.tenant}}):
+        # Sooner words a timeout, a crash and a result of the wrong length, and quotes no item.
+        ours = call.ending != "failed" or error.type == "InvalidResult"
+        text = Failure(error.type, error.message if ours else WITHHELD).to_json()
+        for outcome in outcomes:
+            if outcome.error and outcome.seq in outsiders and outcome.seq not in own:
+                outcome.error = text
     return outcomes
 
 
@@ -65,11 +74,15 @@ def _search(
         halves = rest[: len(rest) // 2], rest[len(rest) // 2 :]
         groups = [*halves, *([job] for job in waiting[:tried])]
         return {job.seq: Split(group[0].seq) for group in groups for job in group}
-    spent = max(job.crashes if call.ending == "crashed" else job.failures for job in jobs)
-    last = call.policy and spent >= call.policy.retries
-    down = probe >= min(len(jobs), LAST_PROBES if last else PROBES)
-    split = Split() if down else Split(min(job.seq for job in jobs), probe + 1)
-    return {job.seq: split for job in jobs}
+    if probe < PROBES:
+        split = Split(min(job.seq for job in jobs), probe + 1)
+        return {job.seq: split for job in jobs}
+    search = {job.seq: Split() for job in jobs}
+    for job in waiting:
+        spent = job.crashes if call.ending == "crashed" else job.failures
+        if call.policy and spent >= call.policy.retries:
+            search[job.seq] = Split(job.seq)
+    return search
 
 
 def _retry_together(batch: Batch, outcomes: list[Outcome]) -> None:

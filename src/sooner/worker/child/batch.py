@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import logging
 from collections.abc import Coroutine
 from contextlib import AsyncExitStack, ExitStack
 from time import monotonic
@@ -13,13 +14,15 @@ from sooner.client.context import CurrentJob
 from sooner.client.control_flow import Defer, GiveUp, Retry, unwrapped
 from sooner.client.job import running
 from sooner.client.task import Task
-from sooner.core.attempts import Claim, Outcome, StopReason
+from sooner.core.attempts import Claim, Failure, Outcome, StopReason
 from sooner.core.kinds import Kind
 from sooner.errors import SoonerError
 from sooner.flows.host import Host
 from sooner.flows.run import Runner
 from sooner.worker.child import middleware
 from sooner.worker.child.attempt import Attempt, InvalidResult, run_on
+
+log = logging.getLogger("sooner.jobs")
 
 
 class NotInBatch(SoonerError, GiveUp):
@@ -126,6 +129,9 @@ class BatchAttempt(Attempt):
         # Middleware may have replaced the call's error. It is the call's all the same.
         cause = failed[0].error if failed else None
         outcome = self.failed(cause) if cause else self._succeeded(None)
+        if outcome.error and len({item.job.tenant for item in self.items}) > 1:
+            failure = Failure.from_json(outcome.error)  # None of its jobs will store the text.
+            log.warning("a call of %s for several tenants failed: %s", self.task.name, failure)
         outcome.for_all = cause is not None and _is_for_all(cause)
         times = {"started_at": outcome.started_at, "finished_at": outcome.finished_at}
         own = [item for item in self.items if not (cause and item in failed)]
