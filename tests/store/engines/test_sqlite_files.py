@@ -15,6 +15,7 @@ import pytest
 
 from sooner.errors import StoreLost, StoreUnavailable
 from sooner.store import open_store
+from sooner.store.engines.sqlite import files
 from sooner.testing import run_jobs
 from tests.servers import wait_for
 from tests.store.driver import Driver, job
@@ -105,6 +106,41 @@ def test_a_file_moved_into_the_stores_place_does_not_get_the_old_log(store, url,
         store.enqueue([job("refused")])
     with closing(open_store(url)) as again:
         assert Driver(again).states() == {"other": "ready"}
+
+
+def leave_quiet(store, path=None):
+    """Enqueue once a folder is old enough that what is found in it is remembered."""
+    folder = files.Folder(path or store.db.path.parent)
+    wait_for(lambda: not folder.changed())
+    store.enqueue([job(os.urandom(4).hex())])
+
+
+@pytest.mark.parametrize("suffix", ["", "-wal", "-shm"])
+def test_a_file_deleted_from_a_quiet_folder_is_noticed_at_the_next_call(store, url, suffix):
+    leave_quiet(store)
+    Path(url + suffix).unlink()
+    with pytest.raises(StoreLost):
+        store.enqueue([job("refused")])
+
+
+def test_a_quiet_folder_that_is_moved_away_is_noticed_at_the_next_call(tmp_path):
+    (folder := tmp_path / "data").mkdir()
+    with closing(open_store(folder / "sooner.db")) as store:
+        leave_quiet(store)
+        folder.rename(tmp_path / "old")
+        with pytest.raises(StoreLost):
+            store.enqueue([job("refused")])
+
+
+def test_each_new_listener_hears_of_the_very_next_job(store):
+    leave_quiet(store)
+    with closing(store.db.listen("work")) as first:
+        store.enqueue([job("a")])
+        assert first.read()
+        leave_quiet(store, store.db.pipes)
+        with closing(store.db.listen("work")) as second:
+            store.enqueue([job("c")])
+            assert len(first.read()) == 2 and len(second.read()) == 1
 
 
 @pytest.mark.parametrize(("umask", "mode"), [(0o022, 0o640), (0o002, 0o660), (0o077, 0o600)])

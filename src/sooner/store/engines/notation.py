@@ -7,10 +7,10 @@ Whatever the engines spell differently, and every trick that steers a planner, i
 
 import re
 from bisect import bisect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -121,8 +121,8 @@ def _any(source: str) -> str:
 _MACROS = {
     # {now} is the store's clock. The subquery makes PostgreSQL read it once, not for each row.
     "now": _Macro(":store_now", f"(SELECT {_CLOCK})"),
-    # {stamped INSERT ...} is the INSERT, returning {now}: once if the engine can, or for each row.
-    "stamped": _Macro("%s RETURNING :store_now", f"WITH inserted AS (%s) SELECT {_CLOCK}"),
+    # {stamped INSERT ...} is the INSERT, returning {now} once. On SQLite the engine adds the row.
+    "stamped": _Macro("%s", f"WITH inserted AS (%s) SELECT {_CLOCK}"),
     # {rows a BIGINT, b TEXT} is a table made from the list of tuples in `:rows`.
     "rows": _Macro(_sqlite_rows, _postgres_rows),
     # {each a BIGINT | SELECT ... each.a ...} is the SELECT, run for each tuple in `:each`.
@@ -196,10 +196,10 @@ def _number_parameters(sql: str, prefix: str) -> tuple[str, list[str]]:
 
 
 @lru_cache(maxsize=512)
-def for_sqlite(sql: str) -> tuple[str, list[str], bool]:
-    """Return the statement's text, its parameters' names, and whether it writes."""
+def for_sqlite(sql: str) -> tuple[str, list[str], bool, bool]:
+    """Return the statement's text and parameters' names, and if it writes, and is {stamped}."""
     text, names = _number_parameters(_expand(sql, "sqlite").replace("sooner.", ""), "?")
-    return text, names, bool(re.search(r"\b(INSERT|UPDATE|DELETE)\b", text))
+    return text, names, bool(re.search(r"\b(INSERT|UPDATE|DELETE)\b", text)), "{stamped" in sql
 
 
 @lru_cache(maxsize=512)
@@ -221,6 +221,11 @@ def for_libpq(sql: str, schema: str) -> tuple[bytes, list[str]]:
 
 def bindable(value: object) -> object:
     return msgspec.json.encode(value).decode() if isinstance(value, _LISTS) else value
+
+
+def bound(names: list[str], parameters: Mapping[str, Any]) -> list[Any]:
+    values = map(parameters.__getitem__, names)
+    return [bindable(value) if isinstance(value, _LISTS) else value for value in values]
 
 
 def chunks(sizes: Iterable[int]) -> list[slice]:

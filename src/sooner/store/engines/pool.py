@@ -42,7 +42,8 @@ class Pool(Generic[C]):
         self._idle: list[tuple[C, float]] = []  # each with the time of its last use, oldest first
         self._borrowers: set[object] = set()
         self._line: deque[object] = deque()
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
         self._timer: threading.Timer | None = None
 
     def take(self, borrower: object, until: float) -> C | None:
@@ -50,14 +51,14 @@ class Pool(Generic[C]):
 
         Raise TimeoutError if there is no room by the monotonic time `until`.
         """
-        with self._changed:
+        with self._lock:
             if self._line or not self._has_room():
                 self._wait(borrower, until)
             self._borrowers.add(borrower)
             return self._idle.pop()[0] if self._idle else None
 
     def put(self, borrower: object, connection: C | None) -> None:
-        with self._changed:
+        with self._lock:
             self._borrowers.discard(borrower)
             now, others = monotonic(), len(self._idle) + len(self._borrowers)
             if connection and others >= (self.size if now < self.wide_until else 1):
@@ -74,14 +75,14 @@ class Pool(Generic[C]):
 
     def make_do(self, borrower: object) -> bool:
         """Note that the server refused `borrower` as full. Say if another connection may serve."""
-        with self._changed:
+        with self._lock:
             self._full_until = monotonic() + FULL_SECONDS
             self.put(borrower, None)
             return bool(self._idle or self._borrowers)
 
     def close(self) -> None:
         """Close the idle connections."""
-        with self._changed:
+        with self._lock:
             while self._idle:
                 self._idle.pop()[0].close()
             if self._timer:
@@ -110,7 +111,7 @@ class Pool(Generic[C]):
 
     def _close_unused(self) -> None:
         """Close the connections that have been idle too long, and set a timer for the next."""
-        with self._changed:
+        with self._lock:
             while self._idle and monotonic() >= self._idle[0][1] + self._keep_for:
                 self._idle.pop(0)[0].close()
             self._timer = None
@@ -127,7 +128,7 @@ class Pool(Generic[C]):
     # connections and, on SQLite, waits for those in use.
 
     def before_fork(self) -> None:
-        with self._changed:
+        with self._lock:
             self._forking, timer = True, self._timer
             self._changed.wait_for(lambda: self._to_server or not self._borrowers)
             self.close()
@@ -137,7 +138,7 @@ class Pool(Generic[C]):
     def after_fork(self, *, child: bool) -> None:
         if child:
             self._reset()  # connections that were returned during the fork belong to the parent
-        with self._changed:
+        with self._lock:
             self._forking = False
             self._changed.notify_all()
 

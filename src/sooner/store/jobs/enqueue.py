@@ -1,20 +1,17 @@
 """Adding jobs: all or none of a list, once each, in the caller's transaction if there is one."""
 
 from collections.abc import Callable, Collection, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 
 from sooner.core.records import NewJob, State, first_state, fold_key
 from sooner.errors import IdConflict, JobNotFound, StoreUnavailable
 from sooner.store.engines.database import Session, StorePart, despite_deadlocks
-from sooner.store.engines.notation import chunks
 from sooner.store.jobs import dependencies
 from sooner.store.jobs.dependencies import Edge
 from sooner.store.jobs.folding import assign_series, keep_old_digests
 from sooner.store.jobs.inserts import insert
 from sooner.store.jobs.locking import BATCH, IS_PRIMARY, Keys
 from sooner.store.transactions.outbox import Outbox
-
-ROW_BYTES = 250  # about what a job takes in the store, apart from its arguments
 
 # Given a task's name and two payloads, this says whether they hold the same arguments.
 SameArguments = Callable[[str, str, str], bool]
@@ -70,30 +67,26 @@ class Inserter(StorePart):
         """
         for job in jobs if outbox else ():
             job.unconfirmed = True
-        kinds = {job.kind for job in jobs}
-        sizes = [len(job.payload) + len(job.meta or "") for job in jobs]
-        parts, mixed = chunks(sizes), len(kinds) > 1
         # Jobs whose id the caller chose, or that may wait for others, need more than one INSERT.
         special = [job for job in jobs if job.named or first_state(job) == "blocked"]
-        atomic = special or only_if or len(parts) > 1 or any(kind.tenant for kind in kinds)
 
         def add(repeat: bool) -> dict[str, State]:
             opened = self._db.session() if connection is None else self._db.borrow(connection)
             with opened as session:
+                if jobs and not (special or only_if or then):
+                    insert(session, jobs)
+                    return {}
                 keep_old_digests(session, special)
                 assign_series(session, special)
                 locks = _keys_to_lock(special) if special and connection is None else ()
-                with session.transaction(*locks) if atomic else nullcontext():
+                with session.transaction(*locks):
                     if any(job.named for job in special):  # an open transaction may hold an id
                         session.limit_lock_waits()
                     if repeat:  # after a deadlock, take a lock so that repeats run one at a time
                         session.query("SELECT {take_turns sooner.job}")
                     if (only_if and not only_if(session)) or not jobs:
                         return {}
-                    session.check_room(sum(sizes) + ROW_BYTES * len(jobs))
-                    added: dict[str, int] = {}
-                    for part in parts:
-                        added.update(insert(session, jobs[part], mixed=mixed, if_new=bool(special)))
+                    added: dict[str, int] = dict(insert(session, jobs, if_new=bool(special)))
                     if then:
                         then(list(added) if special else [job.id for job in jobs], session)
                     if not special:

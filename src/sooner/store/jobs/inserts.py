@@ -5,13 +5,15 @@ once, and a column that they all leave at its default is not named at all.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import lru_cache
 from operator import attrgetter
 from typing import Any, NamedTuple
 
 from sooner.core.options import COLUMNS
 from sooner.core.records import NewJob, first_state, fold_key
-from sooner.store.engines.database import Row, Session
+from sooner.store.engines.database import Row, Session, Statement
+from sooner.store.engines.notation import chunks
 from sooner.store.jobs.kinds import kind_id
 from sooner.store.sharing.shares import announce
 
@@ -19,6 +21,7 @@ from sooner.store.sharing.shares import announce
 # kinds, each job is backdated by this many seconds more than the next. Encoding a job takes longer
 # than that, so no job ends up older than one that its producer enqueued before.
 TICK = 5e-7
+ROW_BYTES = 250  # about what a job takes in the store, apart from its arguments
 
 
 class _Field(NamedTuple):
@@ -63,39 +66,65 @@ _OPTIONS = [name for name in NewJob.__struct_fields__ if name not in ("id", "pay
 _options = attrgetter(*_OPTIONS)
 
 
-def insert(session: Session, jobs: Sequence[NewJob], *, mixed: bool, if_new: bool) -> list[Row]:
-    """Insert jobs. With `if_new`, skip ids that are taken, and return the others' `id` and `seq`.
+def insert(session: Session, jobs: Sequence[NewJob], *, if_new: bool = False) -> list[Row]:
+    """Insert all or none. With `if_new`, skip ids that are taken; return the rest's id and seq."""
+    sizes = [len(job.payload) + len(job.meta or "") for job in jobs]
+    session.check_room(sum(sizes) + ROW_BYTES * len(jobs))
+    if len(jobs) == 1 and not jobs[0].kind.tenant:
+        return _insert(session, jobs, False, if_new)
+    kinds, parts = {job.kind for job in jobs}, chunks(sizes)
+    several_statements = len(parts) > 1 or any(kind.tenant for kind in kinds)
+    with session.transaction() if several_statements else nullcontext():
+        mixed = len(kinds) > 1
+        return [row for part in parts for row in _insert(session, jobs[part], mixed, if_new)]
 
-    `mixed` backdates the jobs by tiny steps, so that jobs of different tasks keep the list's order.
-    """
-    options, first = list(map(_options, jobs)), jobs[0]
-    samples = dict(zip(options, jobs, strict=True))  # one job for each distinct set of options
-    if len(samples) == 1 and not first.after:
-        shared, own = _split_one(options[0])
+
+def _insert(session: Session, jobs: Sequence[NewJob], mixed: bool, if_new: bool) -> list[Row]:
+    """`mixed` backdates the jobs by tiny steps, so that different kinds keep their order."""
+    if len(jobs) == 1 and (statement := _for_one(jobs[0], if_new)):
+        samples = jobs
     else:
-        shared, own = _split([*samples.values()])
-    if len(jobs) == 1 and not own and first.id.isascii() and first.payload.isascii():
-        sql = _statement((), ("id", "payload", *shared), if_new)
-        parameters = {"id": first.id, "payload": first.payload, **shared}
-    else:
-        columns: dict[str, list[Any]] = {
-            "id": [job.id for job in jobs],
-            "payload": [job.payload for job in jobs],
-        }
-        for name, values in own.items():
-            columns[name] = list(map(dict(zip(samples, values, strict=True)).get, options))
-        if mixed:
-            columns["head_start"] = [behind * TICK for behind in reversed(range(len(jobs)))]
-        sql = _statement(tuple(columns), tuple(shared), if_new)
-        parameters = {"rows": list(zip(*columns.values(), strict=True)), **shared}
-    [inserted] = session.commit([(sql, parameters)])
+        statement, samples = _for_many(jobs, mixed, if_new)
+    [inserted] = session.commit([statement])
     if inserted:
         oldest = inserted[0][0] - (TICK * len(jobs) if mixed else 0.0)  # no job is older than this
-        waiting = [
-            (first_state(j), j.kind, j.at or oldest + (j.delay or 0)) for j in samples.values()
-        ]
+        waiting = [(first_state(j), j.kind, j.at or oldest + (j.delay or 0)) for j in samples]
         announce(session, waiting)
     return [row[1:] for row in inserted] if if_new else []
+
+
+def _for_one(job: NewJob, if_new: bool) -> Statement | None:
+    """Return the INSERT with each value as a parameter, unless some have to travel as JSON."""
+    prepare = _prepare.__wrapped__ if job.after else _prepare  # a list of parents may be long
+    sql, shared, own = prepare(_options(job), if_new)
+    if own or not (job.id.isascii() and job.payload.isascii()):
+        return None
+    return sql, {**shared, "id": job.id, "payload": job.payload}
+
+
+@lru_cache(maxsize=1024)
+def _prepare(options: Row, if_new: bool) -> tuple[str, dict[str, Any], dict[str, list[Any]]]:
+    shared, own = _split([NewJob("", payload="", **dict(zip(_OPTIONS, options, strict=True)))])
+    return _statement((), ("id", "payload", *shared), if_new), shared, own
+
+
+def _for_many(
+    jobs: Sequence[NewJob], mixed: bool, if_new: bool
+) -> tuple[Statement, Sequence[NewJob]]:
+    """Return the INSERT, and one job for each distinct set of options."""
+    options = list(map(_options, jobs))
+    samples = dict(zip(options, jobs, strict=True))
+    shared, own = _split([*samples.values()])
+    columns: dict[str, list[Any]] = {
+        "id": [job.id for job in jobs],
+        "payload": [job.payload for job in jobs],
+    }
+    for name, values in own.items():
+        columns[name] = list(map(dict(zip(samples, values, strict=True)).get, options))
+    if mixed:
+        columns["head_start"] = [behind * TICK for behind in reversed(range(len(jobs)))]
+    parameters = {"rows": list(zip(*columns.values(), strict=True)), **shared}
+    return (_statement(tuple(columns), tuple(shared), if_new), parameters), [*samples.values()]
 
 
 def _split(jobs: list[NewJob]) -> tuple[dict[str, Any], dict[str, list[Any]]]:
@@ -113,11 +142,6 @@ def _split(jobs: list[NewJob]) -> tuple[dict[str, Any], dict[str, list[Any]]]:
         elif value != field.default:
             shared[name] = value
     return shared, own
-
-
-@lru_cache(maxsize=1024)
-def _split_one(options: Row) -> tuple[dict[str, Any], dict[str, list[Any]]]:
-    return _split([NewJob("", payload="", **dict(zip(_OPTIONS, options, strict=True)))])
 
 
 @lru_cache(maxsize=256)
@@ -141,4 +165,4 @@ def _statement(varying: tuple[str, ...], shared: tuple[str, ...], if_new: bool) 
         sql += f" FROM {{rows {', '.join(f'{name} {_TYPES[name]}' for name in varying)}}} AS new"
     if if_new:
         return f"{sql} WHERE TRUE ON CONFLICT (id) DO NOTHING RETURNING {{now}}, id, seq"
-    return f"{{stamped {sql}}}" if varying else f"{sql} RETURNING {{now}}"
+    return f"{{stamped {sql}}}"

@@ -20,7 +20,7 @@ from sooner.errors import (
 )
 from sooner.store.engines.callers.drivers import Driver, adapt, sqlstate_of
 from sooner.store.engines.database import Database, Row, Session, Statement
-from sooner.store.engines.notation import bindable, for_libpq, for_postgres
+from sooner.store.engines.notation import bound, for_libpq, for_postgres
 from sooner.store.engines.notifications import Listener, PollingListener, Topic
 from sooner.store.engines.postgres import connection as postgres_connection
 from sooner.store.engines.postgres.connection import Connection, Query, StatementError
@@ -315,33 +315,33 @@ class _Own(_PostgresSession):
             self.run(f"SET LOCAL lock_timeout = '{BRIEF_LOCK_WAIT}'")
 
     def _bind(self, statements: Sequence[Statement]) -> list[Query]:
-        bound: list[Query] = []
+        queries: list[Query] = []
         for sql, parameters in statements:
             text, names = for_libpq(sql, self._database.schema)
-            bound.append((text, [bindable(parameters[name]) for name in names]))
-        return bound
+            queries.append((text, bound(names, parameters)))
+        return queries
 
     def publish(self) -> None:
         if messages := self.notification.messages(MAX_MESSAGE):
             schema, notify = self._database.schema, b"SELECT pg_notify($1, $2)"
             calls = [(notify, (f"{schema}.{topic}", text.decode())) for topic, text in messages]
-            with self._only_a_hint():
+            try:
                 self.connection.post(calls)
+            except psycopg.Error as failure:
+                self._log_failed_notify(failure)
 
     def usable(self) -> bool:
-        with self._only_a_hint():
-            return self.connection.usable()
-        return False
-
-    @contextmanager
-    def _only_a_hint(self) -> Iterator[None]:
-        """Only log a failed NOTIFY. Raising would fail a call whose work has been committed."""
         try:
-            yield
+            return self.connection.usable()
         except psycopg.Error as failure:
-            if failure.sqlstate:  # no SQLSTATE means a lost connection, which the next call finds
-                error = self._database.explain(failure)
-                self._database.say_once(logging.WARNING, "cannot notify workers: %s", error)
+            self._log_failed_notify(failure)
+            return False
+
+    def _log_failed_notify(self, failure: psycopg.Error) -> None:
+        """Only log it. Raising would fail a call whose work has been committed."""
+        if failure.sqlstate:  # no SQLSTATE means a lost connection, which the next call finds
+            error = self._database.explain(failure)
+            self._database.say_once(logging.WARNING, "cannot notify workers: %s", error)
 
     def close(self) -> None:
         self.connection.close()

@@ -13,8 +13,8 @@ import apsw
 
 from sooner.errors import InvalidInput, StoreError, StoreFull, StoreLost, StoreUnavailable
 from sooner.store.engines.database import Database, Row, Session
-from sooner.store.engines.notation import bindable, for_sqlite
-from sooner.store.engines.notifications import Listener, Topic
+from sooner.store.engines.notation import bindable, bound, for_sqlite
+from sooner.store.engines.notifications import Listener, Notification, Topic
 from sooner.store.engines.sqlite import files as sqlite_files
 from sooner.store.engines.sqlite import pipes
 from sooner.store.engines.sqlite.space import MARGIN, DiskSpace, free_reserve, make_room
@@ -25,6 +25,7 @@ MAX_LOG = 64 << 20  # the log is cut back to this many bytes after a large trans
 ROOM_SECONDS = 0.25  # a disk with plenty of free space is measured only this often
 
 _PRAGMAS = {"synchronous": "FULL", "fullfsync": "ON", "temp_store": "MEMORY"}
+_NO_NEWS = Notification()
 _PAGES = "SELECT page_count, freelist_count FROM pragma_page_count, pragma_freelist_count"
 
 
@@ -102,7 +103,8 @@ class _Session(Session):
         self._busy_since = self._room_at = 0.0
         self._most_pages = MAX_PAGES
         self._room: DiskSpace | None = None
-        self._pipes = str(database.pipes)
+        self._sender = pipes.Sender(database.pipes)
+        self._folder = sqlite_files.Folder(database.path.parent)
         self.files = sqlite_files.Files(database.location)
         try:
             self._open()
@@ -147,15 +149,15 @@ class _Session(Session):
         return waited < self._database.patience
 
     def query(self, sql: str, /, **parameters: Any) -> list[Row]:
-        text, names, writes = for_sqlite(sql)
+        text, names, writes, stamped = for_sqlite(sql)
         if locks := writes and not self._connection.in_transaction:
             self._lock()
-        parameters["store_now"] = time.time()
+        parameters["store_now"] = now = time.time()
         try:
-            if "each" not in parameters:
-                values: list[Any] = [bindable(parameters[name]) for name in names]
-                return self._connection.execute(text, values).fetchall()
-            return self._for_each(text, names, parameters)
+            if "each" in parameters:
+                return self._for_each(text, names, parameters)
+            rows = self._connection.execute(text, bound(names, parameters)).fetchall()
+            return [(now,)] if stamped else rows
         except apsw.Error as error:
             self._room_at = 0.0  # the disk may have filled, so measure it before the next write
             raise self._database.explain(error) from error
@@ -164,7 +166,8 @@ class _Session(Session):
                 self.files.unlock()
 
     def _lock(self) -> None:
-        self._retry(self.files.try_lock)
+        if not self.files.try_lock():
+            self._retry(self.files.try_lock)
         if time.monotonic() >= self._room_at:
             with suppress(apsw.Error, OSError):  # if the disk is at fault, the write will raise
                 self._limit_growth()
@@ -253,14 +256,13 @@ class _Session(Session):
         self.query(f"PRAGMA user_version = {self.version() + 1}")
 
     def publish(self) -> None:
-        for topic, message in self.notification.messages(pipes.MAX_MESSAGE):
-            if refusal := pipes.send(self._pipes, topic, message):
-                warning = "cannot wake a process, which will look within a second: %s"
-                self._database.say_once(logging.WARNING, warning, refusal)
+        if self.notification != _NO_NEWS and (refusal := self._sender.send(self.notification)):
+            warning = "cannot wake a process, which will look within a second: %s"
+            self._database.say_once(logging.WARNING, warning, refusal)
 
     def usable(self) -> bool:
         lost = self._database.lost
-        if not lost and (gone := self.files.gone()):
+        if not lost and self._folder.changed() and (gone := self.files.gone()):
             lost += [self._database.location + suffix for suffix in gone]
         return not lost and not self._connection.in_transaction
 

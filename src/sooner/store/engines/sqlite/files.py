@@ -12,12 +12,15 @@ import stat
 import struct
 import sys
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 # SQLite locks these bytes (a start and a length) of each file while a connection is open.
 _IN_USE = {"": (0x40000002, 510), "-shm": (128, 1)}
+# Changes this close together may get the same timestamp, which is kept in ticks or whole seconds.
+TICK_SECONDS, COARSE_TICK_SECONDS = 0.025, 2.5
 
 # Closing a descriptor drops SQLite's locks too, so these stay open while a path has a connection.
 _descriptors: dict[str, dict[int, int]] = {}  # by path, and then by inode
@@ -46,6 +49,31 @@ def match_permissions(fd: int, store: os.stat_result) -> None:
         os.fchown(fd, store.st_uid if os.geteuid() == 0 else -1, store.st_gid)
     with suppress(OSError):
         os.fchmod(fd, mode)
+
+
+class Folder:
+    """Tells by one `stat` whether a name in a folder may have come, gone or been replaced.
+
+    That is far cheaper than a `stat` of the -wal file. Once its times have been read, Linux gives
+    the next write a new timestamp, and the next commit has more to flush.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path = str(path)
+        self._seen: object = None
+
+    def changed(self) -> bool:
+        """Say no only if nothing has changed since the last yes. Say yes at least once a second."""
+        now, before = time.time(), self._seen
+        try:
+            found = os.stat(self.path)  # noqa: PTH116
+        except OSError as error:
+            self._seen = (int(now), error.errno)
+        else:
+            tick = TICK_SECONDS if found.st_ctime % 1 else COARSE_TICK_SECONDS
+            settled = now > found.st_ctime + tick
+            self._seen = (int(now), found.st_ino, found.st_ctime_ns) if settled else None
+        return self._seen is None or self._seen != before
 
 
 class Files:

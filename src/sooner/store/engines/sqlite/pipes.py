@@ -12,8 +12,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from sooner.errors import StoreUnavailable
-from sooner.store.engines.notifications import Listener, Topic
-from sooner.store.engines.sqlite.files import match_permissions
+from sooner.store.engines.notifications import Listener, Notification, Topic
+from sooner.store.engines.sqlite.files import Folder, match_permissions
 
 MAX_MESSAGE = select.PIPE_BUF  # the most that is written to a pipe in one piece
 CHECK_SECONDS = 0.05  # a listener checks this often that its pipe has not been deleted
@@ -54,17 +54,25 @@ class PipeListener(Listener):
         os.close(self._fd)
 
 
-def send(folder: str, topic: Topic, message: bytes) -> OSError | None:
-    """Send a message to every listener of a topic. Return the error if one could not be reached."""
-    try:
-        names = os.listdir(folder)  # noqa: PTH208  (pathlib would double an enqueue's cost)
-    except OSError as error:
-        return error if isinstance(error, PermissionError) else None  # no folder, no listeners
-    refusal = None
-    for name in names:
-        if name.startswith(topic):
-            refusal = _write(f"{folder}/{name}", message + b"\n") or refusal
-    return refusal
+class Sender:
+    def __init__(self, folder: Path) -> None:
+        self._folder = Folder(folder)
+        self._names: list[str] = []
+
+    def send(self, notification: Notification) -> OSError | None:
+        """Write to the listeners of each topic. Return the error if one could not be reached."""
+        if self._folder.changed():
+            try:
+                self._names = os.listdir(self._folder.path)  # noqa: PTH208
+            except OSError as error:  # with no folder, there are no listeners
+                self._names = []
+                return error if isinstance(error, PermissionError) else None
+        refusal = None
+        for topic, message in notification.messages(MAX_MESSAGE) if self._names else ():
+            for name in self._names:
+                if name.startswith(topic):
+                    refusal = _write(f"{self._folder.path}/{name}", message + b"\n") or refusal
+        return refusal
 
 
 def _write(path: str, data: bytes) -> OSError | None:
