@@ -4,17 +4,21 @@ import json
 import re
 import shutil
 from contextlib import closing
+from datetime import UTC, datetime
 from pathlib import Path
 
 import pytest
+from celery.schedules import crontab
 
 import sooner
+from sooner.core.cron import Cron
 from sooner.core.kinds import Kind
 from sooner.core.records import Selection
 from sooner.integrations.celery.sidecar import EXIT_PATIENCE
 from sooner.store.celery.events import TaskDelivery, TaskEvent
 from sooner.store.celery.records import record
 from sooner.web import Site
+from tests.project import Project
 from tests.servers import wait_for
 from tests.web.serving import TOKEN, Client, in_thread
 
@@ -326,16 +330,52 @@ def test_the_example_goes_from_shadow_to_reports_to_sooners_own_worker(shop):
 
     shop.python("send.py", "routed", "1")
     assert shop.count() == 21
-    shop.python("migrated.py")
-    shop.sooner("worker", "migrated:app", "--burst")
-    assert shop.store.jobs.count(Selection(task="migrated.email", states=("succeeded",))) == 1
+    shop.python("-c", "import after; after.remind.enqueue()")
+    shop.sooner("worker", "after:app", "--burst")
+    assert shop.store.jobs.count(Selection(task="after.remind", states=("succeeded",))) >= 1
     assert shop.count("ready") == 1  # the routed task still waits for Celery
+
+
+def test_the_migrated_example_does_what_its_celery_original_does(shop):
+    shutil.copytree(ROOT / "examples/celery", shop.folder, dirs_exist_ok=True)
+    shop.env["BROKER_URL"] = shop.broker.removesuffix("0") + "2"
+    ledger = shop.folder / "ledger.txt"
+    expected = ["order 3 failed: ValueError", "receipt for payment-1", "receipt for payment-2"]
+    expected += [f"tried to charge {order}" for order in (1, 2, 2, 3)]
+
+    ledger.write_text("")
+    shop.python("-c", "import before; [before.check_out(order) for order in (1, 2, 3)]")
+    shop.worker("--pool", "solo", "--queues", "celery,payments", app="before")
+    wait_for(lambda: sorted(ledger.read_text().splitlines()) == expected, 60)
+
+    ledger.write_text("")
+    shop.python("-c", "import after; after.check_out.enqueue_many([(1,), (2,), (3,)])")
+    Project.worker(shop, app="after:app")
+    wait_for(lambda: not shop.count("ready", "scheduled", "blocked", "running"), 60)
+    assert sorted(ledger.read_text().replace("reminders sent\n", "").splitlines()) == expected
+    failed = shop.store.jobs.find(Selection(states=("failed",)), limit=9)
+    assert sorted(job.task for job in failed) == ["after.charge", "after.check_out"]
+    shop.python("-m", "pytest", "--disable-plugin-autoload", "test_after.py")
+
+
+def test_the_pages_schedules_fire_when_celerys_do():
+    page = (ROOT / "docs/celery.md").read_text()
+    pairs = re.findall(r'`(crontab\(.*?\))` \| `@app.cron\("(.*?)"', page)
+    pairs += re.findall(r'= (crontab\(.*?\)).*?@app.cron\("(.*?)"', page, re.S)
+    assert len(pairs) == 3
+    for theirs, ours in pairs:
+        schedule, last = eval(theirs, {"crontab": crontab}), datetime(2030, 1, 9, tzinfo=UTC)
+        for _ in range(15):
+            schedule.nowfun = lambda last=last: last
+            due = last + schedule.remaining_estimate(last)
+            assert Cron(ours).next_after(last.timestamp()) == due.timestamp()
+            last = due
 
 
 def test_the_pages_code_is_that_of_the_examples():
     page = (ROOT / "docs/celery.md").read_text()
     examples = [path.read_text() for path in (ROOT / "examples/celery").glob("*.py")]
     blocks = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
-    assert len(blocks) == 3
+    assert len(blocks) == 5
     for block in blocks:
         assert any(block in example for example in examples), block
