@@ -37,7 +37,6 @@ PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in (ROOT / "docs").gl
 OWN_TEST = (
     "docs/tasks.md",
     "docs/quickstart.md",
-    "docs/auto.md",
     "docs/transactions.md",
     "docs/forecasts.md",
 )
@@ -47,7 +46,7 @@ TESTED_ELSEWHERE = {
     "docs/django.md": "tests/integrations/django/test_project.py",
     "docs/fastapi.md": "tests/test_fastapi_example.py",
     "docs/simulate.md": "tests/traces/test_history.py",
-    "docs/waits.md": "tests/insight/report/test_stored.py",
+    "docs/diagnose.md": "tests/insight/report/test_stored.py",
 }
 
 
@@ -149,24 +148,25 @@ def test_quickstart_can_be_followed_and_its_waits_diagnosed(local):
     wait_for(lambda: "3 succeeded" in run(local, ["status"]), every=0.1)
     rows = (f"{second},0.5,shop,/cart\n" for second in range(20))
     (local.folder / "tasks.csv").write_text("created,took,service,endpoint\n" + "".join(rows))
-    for words in commands("docs/diagnose.md"):
+    for words in [*commands("docs/diagnose.md"), *commands("docs/simulate.md")]:
         run(local, words)
 
 
 def test_forecasts_page_can_be_followed_and_its_scalers_find_their_figures(local):
     follow("docs/forecasts.md", local)
+    wait_for(lambda: "follows the length of pages" in run(local, ["status"]), every=0.1)
     local.workers[0].destroy()
-    manifests, trigger = blocks("docs/forecasts.md", "yaml")
+    [manifests] = blocks("docs/forecasts.md", "yaml")
     _, scaled = yaml.safe_load_all(manifests)
     by_http = scaled["spec"]["triggers"][0]["metadata"]
-    series = re.search(r"max\((.*)\)", yaml.safe_load(trigger)[0]["metadata"]["query"])[1]
+    series = re.search(r"`max\((.*?)\)`", (ROOT / "docs/forecasts.md").read_text())[1]
     with (
         closing(sooner.App(local.url)) as app,
         closing(Site(app, token=serving.TOKEN)) as site,
         serving.in_thread(site) as address,
         serving.Client(address) as client,
     ):
-        app.remote("tasks.render").using(queue="render").enqueue_many([(1,)] * 1500)
+        app.remote("tasks.render").using(queue="render").enqueue_many([(1, ["page"] * 8)] * 1500)
         answer = client.get(httpx.URL(by_http["url"]).raw_path.decode()).json()
         assert answer[by_http["valueLocation"]] >= 1
         assert series.replace(" ", "") in client.get("/metrics").text
@@ -218,11 +218,6 @@ def test_keda_recipe_serves_beyond_its_own_pod():
     line = re.search(r"`sooner (serve.*?)`", recipe)[1]
     command, words = command_named(shlex.split(line))
     assert command.make_context("serve", words).params["host"] == "0.0.0.0"
-
-
-def test_auto_page_can_be_followed_and_learns_what_it_says(local):
-    follow("docs/auto.md", local)
-    wait_for(lambda: "the length of pages" in run(local, ["status"]), every=0.1)
 
 
 def test_transactions_page_can_be_followed(tmp_path, postgres, postgres_url):

@@ -43,7 +43,7 @@ def excess(jobs, starts, slots):
 
 
 def proved_excess(*workers):
-    """The bound of docs/bounds.md, for workers with these numbers of slots."""
+    """The bound of docs/scheduler.md, for workers with these numbers of slots."""
     slots, odd = sum(workers), sum(count % 2 for count in workers)
     return (4 * (slots - 1) + 2 * odd * (slots % 2)) / slots
 

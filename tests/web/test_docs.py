@@ -29,4 +29,4 @@ def test_the_mounted_site_runs_the_walkthrough_and_has_the_listed_metrics(local,
     submitted, acked, job = map(json.loads, printed.splitlines())
     assert (submitted["id"], acked["status"]) == ("upload-17", "accepted")
     assert (job["state"], job["result"]) == ("succeeded", "a.small.jpg")
-    assert set(served) == set(re.findall(r"`(sooner_\w+)`", (DOCS / "metrics.md").read_text()))
+    assert set(served) == set(re.findall(r"`(sooner_\w+)`", (DOCS / "dashboard.md").read_text()))

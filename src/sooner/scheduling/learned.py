@@ -1,4 +1,4 @@
-"""Shortest first, with a bound on every job's wait. docs/bounds.md has the proof."""
+"""Shortest first, with a bound on every job's wait. docs/scheduler.md has the proof."""
 
 import math
 from collections.abc import Collection

@@ -1,4 +1,4 @@
-"""Sharing a lane's slot time between tenants, by weight. docs/bounds.md has the proof."""
+"""Sharing a lane's slot time between tenants, by weight. docs/scheduler.md has the proof."""
 
 import math
 from collections import OrderedDict, defaultdict

@@ -1,4 +1,4 @@
-"""Whose turn it is at a scarce limit: by lane, then by weight. docs/bounds.md has the proof.
+"""Whose turn it is at a scarce limit: by lane, then by weight. docs/scheduler.md has the proof.
 
 These are the rules of `Lanes` and `Tenants`, for something whose price is known in advance. A price
 is in seconds of the whole limit, so a job that costs 500 of a rate of 1,000 a second has the price

@@ -402,7 +402,7 @@ def test_labels_and_sizes_are_read(queue):
 
 
 def test_the_manuals_python_runs(queue, url, tmp_path, monkeypatch, capsys):
-    manual = (Path(__file__).parents[3] / "docs" / "waits.md").read_text()
+    manual = (Path(__file__).parents[3] / "docs" / "diagnose.md").read_text()
     monkeypatch.chdir(tmp_path)
     write(tmp_path / "worker.log", [attempt("a", 0, 1, 1, queue="gpu-1")])
     queue.add("job")

@@ -15,7 +15,7 @@ from sooner.store.fleet.leases import LEASE, LeaseRecord
 log = logging.getLogger("sooner")
 
 MARGIN = 1.1  # a lease must go unrenewed for this many times its length, to give its worker time
-MAX_GRACE = 300.0
+MAX_GRACE = 300.0  # the most extra time that HTTP consumers get after an outage or a clock step
 
 
 class _Watch(NamedTuple):

@@ -1,4 +1,8 @@
-"""Turns Shaken Fist's log events into a ledger's entries: one for each operation that ran."""
+"""Turns Shaken Fist's log events into a ledger's entries: one for each operation that ran.
+
+A run is an `execution duration` event with a numeric `extra.wait_seconds`. Its folds are in
+`extra.coalesce_folded`. An `Execution deferred` event states the length of one deferral.
+"""
 
 import re
 import time

@@ -202,7 +202,10 @@ def write_csv(trace: Trace, file: IO[str]) -> None:
 
 
 def write_schedule(trace: Trace, starts: Floats, file: IO[str]) -> None:
-    """Write each job's row number in the input file and its start time, on that file's clock."""
+    """Write each job's row number in the input file and its start time, on that file's clock.
+
+    Rows count from 0, without the header and empty rows.
+    """
     order = np.argsort(trace.rows)
     rows = zip(trace.rows[order].tolist(), _milliseconds(trace.origin + starts[order]), strict=True)
     file.write("row,start_ms\n")

@@ -116,11 +116,15 @@ class Api:
         return [Submitted(job.id, job.state, job.existed) for job in batch.handles]
 
     async def pull(self, body: messages.Pull, request: Request) -> list[messages.Delivery]:
-        """Claim jobs in the scheduler's order. Returns once any is ready, or empty after `wait`."""
+        """Claim jobs in the scheduler's order. Returns once any is ready, or empty after `wait`.
+
+        It takes no more jobs once their arguments pass 4 MB. If the client hangs up first, its jobs
+        go back in line at once.
+        """
         return await self._broker.pull(body, request.receive)
 
     async def ack(self, body: Ack) -> Receipt:
-        """Record that an attempt succeeded. The request is safe to repeat."""
+        """Record that an attempt succeeded. It is safe to repeat, and overrules no cancel."""
         return _one(await self.ack_many([body]))
 
     async def ack_many(self, body: Annotated[list[Ack], _BATCH]) -> list[Receipt]:
@@ -131,7 +135,11 @@ class Api:
         return [Receipt(status) for status in await self._broker.settle(body)]
 
     async def nack(self, body: Nack) -> Receipt:
-        """Record that an attempt failed or was deferred, or give back a job that never started."""
+        """Record that an attempt failed or was deferred, or give back a job that never started.
+
+        An `unstarted` job keeps its place in line, and no attempt is counted. A limit gets its cost
+        back only if this server delivered it. A repeated nack is `stale`.
+        """
         return _one(await self.nack_many([body]))
 
     async def nack_many(self, body: Annotated[list[Nack], _BATCH]) -> list[Receipt]:
