@@ -125,10 +125,11 @@ class Machine(RuleBasedStateMachine):
         new = [self.new() for _ in range(children)]
         flow.children += new
         checkpoint, flow.has_begun = Checkpoint([entry], begins=not flow.has_begun), True
+        save = self.store.journals.save_with_children
         for ids in ([each.id for each in new], ["twice"]):
             self.store.enqueue(
                 [job(id) for id in ids],
-                only_if=partial(self.store.journals.save_with_children, flow.claim, checkpoint),
+                only_if=lambda session: save(flow.claim, checkpoint, session).is_new,
                 then=partial(joins.adopt, flow.claim.seq),
             )
 

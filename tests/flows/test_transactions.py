@@ -204,6 +204,17 @@ FLOWS = """
                 raise ConnectionError
         sooner.join([shipping])
 
+    @sooner.step
+    def pay_and_remind(db, tag) -> None:
+        write(db, tag, "write")
+        note(f"{tag}-reminder", child.using(delay=3600).enqueue(tag).id)
+
+    @app.task
+    def cancelled_before_commit(tag: str):
+        with direct() as db, db.transaction():
+            pay_and_remind(db, tag)
+            app.job(sooner.current_job().id).cancel()
+
     @app.task
     async def together(tag: str):
         async with await psycopg.AsyncConnection.connect(PLACE) as db:
@@ -363,6 +374,12 @@ def test_wait_inside_the_block_rolls_it_back_and_the_resume_writes_again(shop, t
 def test_children_of_a_step_commit_with_it(shop, tag):
     shop.module.parent.enqueue(tag).result(timeout=30)
     assert rows(shop.url, tag) == [""] and len(shop.notes(f"{tag}-child")) == 1
+
+
+def test_cancel_reaches_children_that_are_committed_after_it(shop, tag):
+    with pytest.raises(sooner.JobCancelled):
+        shop.module.cancelled_before_commit.enqueue(tag).result(timeout=30)
+    assert shop.module.app.job(*shop.notes(f"{tag}-reminder")).state == "cancelled"
 
 
 @pytest.mark.parametrize("moment", ["before_checkpoint", "before_commit", "after_commit"])

@@ -47,6 +47,28 @@ def test_a_cancel_runs_the_clean_up_and_reaches_children_that_are_not_yet_joined
     assert "restart=True" in job.refresh().error.message
 
 
+def test_a_cancel_reaches_the_children_of_a_running_step_but_not_those_of_the_clean_up(app):
+    child, made = app.task(name="child")(lambda: None), []
+
+    @sooner.step
+    def spawn(name: str) -> None:
+        made.append(child.enqueue())
+        app.job((job := sooner.current_job()).id).cancel()
+        job.host.cancel(job)  # as its worker would
+
+    @app.task
+    def sell() -> None:
+        spawn("ship")
+        try:
+            sooner.sleep(60)
+        finally:
+            spawn("refund")
+
+    sell.enqueue()
+    run_jobs(app)
+    assert [job.refresh().state for job in made] == ["cancelled", "succeeded"]
+
+
 @pytest.mark.parametrize("during", ["reserve", "charge"])
 def test_a_cancel_as_a_step_runs_never_skips_the_clean_up(embedded, during):
     calls = []

@@ -17,6 +17,7 @@ from sooner.client.context import CurrentJob
 from sooner.client.control_flow import Suspended
 from sooner.codec.secrets import MissingKey
 from sooner.core.attempts import Failure, Outcome
+from sooner.core.records import NewJob
 from sooner.flows.halt import CHANGED, RESTART, Halt, OverLimit, title
 from sooner.flows.journal import version_2
 from sooner.flows.journal.arguments import Digests
@@ -37,6 +38,8 @@ class Flow(Calls):
         super().__init__(job, run)
         self.turns, self.digests = Turns(self), Digests()
         self.has_calls = run.claim.is_flow  # False if it only emits events or reports progress
+        # A cancel cannot see these until the user's transaction, which holds them, has committed.
+        self.late_children: list[NewJob] = []
         self._sequencer: Sequencer | None = None
         self._attaching = threading.Lock()
 
@@ -221,13 +224,17 @@ class Flow(Calls):
             for task in sequencer.watch.in_call - {asyncio.current_task()}:
                 task.cancel()
         store = partial(self._store_last, self._undo_last(why, error), outcome, error)
-        if not (self.writer.behind or self.output.started):
+        if not self._has_work_left:
             return store()  # there is nothing to write, so this cannot block the loop
         storing = asyncio.ensure_future(in_thread(store))
         while not storing.done():
             with suppress(asyncio.CancelledError):
                 await asyncio.shield(storing)
         return storing.result()
+
+    @property
+    def _has_work_left(self) -> bool:
+        return self.writer.behind or self.output.started or bool(self.late_children)
 
     def _close(self, error: BaseException | None) -> Suspended | None:
         """Decide how the run ends, and stop its leftover tasks and threads from starting steps."""
@@ -256,11 +263,12 @@ class Flow(Calls):
         self, why: Suspended | None, outcome: Outcome, error: BaseException | None
     ) -> Outcome:
         self.output.close()
-        if self.writer.behind or self.output.started:
+        if self._has_work_left:
             # If the code no longer matches the journal, write no entries, so a fixed retry can run.
             changed = why and why.failure and why.failure.type == CHANGED
             with (last := Halt(self.run)).on_error():
                 self.writer.flush(entries=not changed)
+                self.writer.cancel_missed(self.late_children)
             why = last.why or why
         # Free the flow's data now: reference cycles would keep it until a garbage collection.
         self.digests, self._sequencer = Digests(), None

@@ -24,6 +24,8 @@ from sooner.flows.flow import Flow
 from sooner.flows.journal import exceptions, version_2
 from sooner.flows.journal.arguments import UsedUp, captured_by, differing
 from sooner.flows.order.calls import within
+from sooner.store.engines.callers.drivers import Driver
+from sooner.store.engines.callers.open_transactions import OnCommit
 from sooner.store.flows.entries import Entry
 from sooner.support.threads import in_thread
 
@@ -237,7 +239,12 @@ class StepCall:
         return transactions.connections_of([*self._args, *self._kwargs.values(), *captured])
 
     def _within(self, ended: Entry) -> transactions.Save:
-        return functools.partial(self._flow.writer.save_within, self._entry, ended, self._jobs)
+        def save(driver: Driver | OnCommit) -> None:
+            self._flow.writer.save_within(self._entry, ended, self._jobs, driver)
+            if not self._flow.cancel.raised:
+                self._flow.late_children += self._jobs.jobs
+
+        return save
 
     def _save(self, ended: Entry) -> None:
         flow = self._flow
@@ -247,7 +254,7 @@ class StepCall:
         # stored calls unused, must not count, or its job would retry for ever.
         advances = not (ended.error or ended.scope or flow.journal.has_left_over(ended.name))
         try:
-            flow.writer.save(self._entry, ended, self._jobs, advances=advances)
+            missed = flow.writer.save(self._entry, ended, self._jobs, advances=advances)
         except SoonerError as refusal:  # a refused enqueue becomes the step's own exception
             if not self._jobs.jobs:
                 raise
@@ -259,8 +266,8 @@ class StepCall:
         flow.has_stored_step |= not ended.scope
         if advances:
             flow.advance()
-        if not flow.cancel.raised:
-            flow.writer.cancel_if_cancelled(self._jobs)
+        if missed and not flow.cancel.raised:  # the children of a clean-up are meant to run
+            flow.writer.cancel_missed(self._jobs.jobs)
 
     @contextmanager
     def _refusing(self) -> Iterator[None]:

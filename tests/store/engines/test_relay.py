@@ -7,12 +7,14 @@ from contextlib import closing
 import psycopg
 import pytest
 
+from sooner import App, step
 from sooner.errors import StoreError, StoreUnavailable
 from sooner.store import open_store
 from sooner.store.engines.postgres import engine, relay
 from sooner.store.flows.entries import Entry
 from sooner.store.flows.events import EventRow
 from sooner.store.flows.journal import Checkpoint, ClaimLost
+from sooner.testing import run_jobs
 from tests.servers import wait_for
 from tests.store.driver import Driver, job
 
@@ -54,6 +56,28 @@ def test_a_child_opens_no_connection_and_its_errors_reach_it(child, admin):
         assert session.column("SELECT id FROM sooner.job") == ["a"]
     names = admin.execute("SELECT application_name FROM pg_stat_activity").fetchall()
     assert ("child",) not in names
+
+
+def test_a_step_takes_one_trip_to_the_supervisor_and_four_if_it_enqueues(jobs, child, monkeypatch):
+    trips, call = [], relay.RelayedConnection._call
+    monkeypatch.setattr(
+        relay.RelayedConnection, "_call", lambda *args: trips.append(args[1]) or call(*args)
+    )
+    with closing(App(f"{child.db.location}&hostaddr=127.0.0.1")) as app:
+        other = app.task(name="other")(lambda: None)
+
+        @app.task
+        def flow() -> list[int]:
+            counts = []
+            for work in (lambda: None, other.enqueue):
+                trips.clear()
+                step(name="work")(work)()
+                counts.append(len(trips) - trips.count("post"))  # nothing waits for a post
+            return counts
+
+        job = flow.enqueue()
+        run_jobs(app)
+        assert job.result(0) == [1, 4]
 
 
 def test_a_child_that_stalls_in_a_transaction_holds_up_no_claim_and_no_step(jobs, child):

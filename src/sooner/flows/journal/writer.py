@@ -13,13 +13,14 @@ from functools import partial
 from typing import ParamSpec, TypeVar
 
 from sooner.client.producer import InsertBatch
-from sooner.core.records import Selection
+from sooner.core.records import NewJob, Selection
 from sooner.errors import StoreUnavailable
 from sooner.flows.halt import OverLimit
 from sooner.flows.journal.journal import Journal
 from sooner.flows.run import Run
 from sooner.store.engines.callers.drivers import Driver
 from sooner.store.engines.callers.open_transactions import OnCommit
+from sooner.store.engines.database import Session
 from sooner.store.flows import joins
 from sooner.store.flows.entries import Entry
 from sooner.store.flows.events import EventRow
@@ -89,10 +90,12 @@ class Writer:
                 f" {MAX_BYTES >> 20} MB: return a reference to the data instead"
             )
 
-    def flush(self, *, entries: bool = True) -> None:
+    def flush(self, *, entries: bool = True, unless_only: Entry | None = None) -> None:
+        """Store what is buffered, unless it is only an entry that the caller is about to save."""
         with self._writing:
             checkpoint = self._take() if entries else Checkpoint([], events=self._take_events())
-            if checkpoint.entries or checkpoint.events or checkpoint.resets_retries:
+            others = any(not unless_only or e.key != unless_only.key for e in checkpoint.entries)
+            if others or checkpoint.events or checkpoint.resets_retries:
                 retrying(self._store.save, self._claim, checkpoint)
                 self._stored(checkpoint)
 
@@ -102,10 +105,20 @@ class Writer:
             self.note(self._last)
             self.flush()
 
-    def save(self, entry: Entry, ended: Entry, jobs: InsertBatch, *, advances: bool) -> None:
-        """Store a step's outcome, `ended`, with the jobs that it enqueued. Then update `entry`."""
+    def save(self, entry: Entry, ended: Entry, jobs: InsertBatch, *, advances: bool) -> bool:
+        """Store a step's outcome, `ended`, with the jobs that it enqueued. Then update `entry`.
+
+        Return True if a cancel of the flow has missed those jobs, as it came before they existed.
+        """
+        missed = False
+
+        def save_first(session: Session) -> bool:
+            nonlocal missed
+            is_new, missed = self._store.save_with_children(self._claim, checkpoint, session)
+            return is_new
+
         if jobs.jobs:
-            self.flush()  # write buffered entries separately, as the enqueue may be refused
+            self.flush(unless_only=entry)  # write the others separately: an enqueue may be refused
         with self._writing:
             with self._journal.lock:
                 self._noted.pop(entry, None)
@@ -115,12 +128,12 @@ class Writer:
             checkpoint.follows, checkpoint.begins = self._follows(), not self.has_journal
             checkpoint.resets_retries |= advances and self._has_failed()
             if jobs.jobs:
-                before = partial(self._store.save_with_children, self._claim, checkpoint)
-                retrying(self._producer.store, jobs, only_if=before, then=self._adopt)
+                retrying(self._producer.store, jobs, only_if=save_first, then=self._adopt)
             else:
                 retrying(self._store.save, self._claim, checkpoint)
             self._stored(checkpoint)
             self._end(entry, ended)
+        return missed
 
     def save_within(
         self, entry: Entry, ended: Entry, jobs: InsertBatch, driver: Driver | OnCommit
@@ -135,10 +148,10 @@ class Writer:
         store(driver) if isinstance(driver, Driver) else driver(store)
         self._end(entry, ended)
 
-    def cancel_if_cancelled(self, jobs: InsertBatch) -> None:
-        """Cancel a step's new children if the flow was cancelled before they were stored."""
-        if jobs.jobs and bool(retrying(self._store.cancelled, self._claim)):
-            children = Selection(ids=tuple(job.id for job in jobs.jobs if not job.existed))
+    def cancel_missed(self, jobs: list[NewJob]) -> None:
+        """Cancel these children if the flow is cancelled, as the cancel may not have seen them."""
+        if jobs and bool(retrying(self._store.cancelled, self._claim)):
+            children = Selection(ids=tuple(job.id for job in jobs if not job.existed))
             retrying(self._producer.backend.store.control.cancel, children)
 
     def _has_failed(self) -> bool:

@@ -4,7 +4,7 @@ They are dependencies of the flow, at negative positions, so those jobs are kept
 may need them. An edge is open while the flow waits for it, and `job.joining` counts the open ones.
 """
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 
 import msgspec
 
@@ -20,9 +20,10 @@ _ADD = """
     INSERT INTO sooner.dependency (child, position, parent, strict, own)
     SELECT :flow, coalesce((
         SELECT min(position) FROM sooner.dependency WHERE child = :flow AND position < 0
-    ), 0) - new.number, new.parent, FALSE, :own
-    FROM {rows number INTEGER, parent BIGINT} AS new
+    ), 0) - row_number() OVER (ORDER BY {sorted seq}), seq, FALSE, :own
+    FROM sooner.job WHERE %s
 """
+_ADD_BY_ID, _ADD_BY_SEQ = _ADD % "id {in :ids TEXT}", _ADD % "seq {in :seqs BIGINT}"
 _SEQS = "SELECT seq FROM sooner.job WHERE id {in :ids TEXT}"
 _UNKEPT = f"""
     {_SEQS} AND NOT EXISTS (
@@ -67,7 +68,7 @@ _DEPENDENTS_AHEAD = """
 
 def adopt(flow: int, ids: Collection[str], session: Session) -> None:
     """Record the jobs that a step has just enqueued as its flow's own children."""
-    _add(session, flow, sorted(session.column(_SEQS, ids=list(ids))), own=True)
+    session.query(_ADD_BY_ID, flow=flow, ids=list(ids), own=True)
 
 
 def keep(session: Session, claim: Claim, ids: Collection[str]) -> None:
@@ -116,7 +117,8 @@ def _link(session: Session, claim: Claim, seqs: list[int], awaited: set[int]) ->
             if (flow := jobs.get(claim.seq)) is None or flow.token != claim.token:
                 return
             edges = session.mapping(_EDGES, flow=flow.seq, seqs=batch)
-            _add(session, flow.seq, [s for s in batch if s in jobs and s not in edges], own=False)
+            if new := [s for s in batch if s in jobs and s not in edges]:
+                session.query(_ADD_BY_SEQ, flow=flow.seq, seqs=new, own=False)
             pending = [s for s in batch if s in awaited and s in jobs and not jobs[s].finished_at]
             for seq in pending:
                 jobs[seq].linked = True
@@ -154,8 +156,3 @@ def _awaited_by(session: Session, seqs: Collection[int]) -> set[int]:
         awaited.update(session.column(FIRST_FOR_LOCK, each=[(name,) for name in last]))
         awaited.update(session.column(_DEPENDENTS_AHEAD, each=list(last.items())))
     return awaited
-
-
-def _add(session: Session, flow: int, seqs: Sequence[int], *, own: bool) -> None:
-    if seqs:
-        session.query(_ADD, flow=flow, own=own, rows=list(enumerate(seqs, 1)))

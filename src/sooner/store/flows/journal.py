@@ -1,11 +1,13 @@
 """What a running job reads and stores as it goes. Each write is fenced by its claim."""
 
+from typing import NamedTuple
+
 from msgspec import Struct
 from msgspec.structs import asdict, astuple, replace
 
 from sooner.core.attempts import Claim
 from sooner.core.records import Progress
-from sooner.store.engines.database import Session, Statement, StorePart, in_session
+from sooner.store.engines.database import Row, Session, Statement, StorePart, in_session
 from sooner.store.engines.notation import columns
 from sooner.store.flows import entries, events, joins, messages
 from sooner.store.flows.entries import COLUMNS, COMMITTED, TYPED_COLUMNS, Entry
@@ -14,7 +16,7 @@ from sooner.store.flows.messages import Message
 from sooner.store.jobs.folding import NEWEST_PAYLOAD
 
 _CLAIMED = "FROM sooner.job WHERE seq = :seq AND token = :token AND finished_at IS NULL"
-_FENCE = f"SELECT 1 {_CLAIMED} {{for update}}"
+_FENCE = f"SELECT cancelling {_CLAIMED} {{for update}}"
 _CANCELLED = f"SELECT cancelling {_CLAIMED}"
 _BEGIN = f"""
     UPDATE sooner.job
@@ -24,7 +26,7 @@ _BEGIN = f"""
 """
 _RESET_RETRIES = """
     UPDATE sooner.job SET failures = 0, crashes = 0, losses = 0
-    WHERE seq = :seq AND failures + crashes + losses > 0
+    WHERE seq = :seq AND token = :token AND finished_at IS NULL AND failures + crashes + losses > 0
 """
 _INSERT = f"""
     INSERT INTO sooner.journal (job, {COLUMNS})
@@ -40,16 +42,17 @@ _FOLLOWS = """(
         WHERE job = :seq AND key = :follows AND {filter finished_at IS NOT NULL}
     )
 )"""
+_HAS_EVENTS = f"(:event = 0 OR {events.LAST_NUMBER} = :event)"
 _SAVE = f"""
     {_INSERT % "{for update}"}
-    WHERE {_FOLLOWS} AND (:event = 0 OR {events.LAST_NUMBER} = :event)
+    WHERE {_FOLLOWS} AND {_HAS_EVENTS}
     ON CONFLICT (job, key) DO UPDATE
     SET {", ".join(f"{name} = excluded.{name}" for name in _CHANGING)}
     WHERE journal.result IS NULL OR journal.error IS NOT NULL OR journal.result = excluded.result
     RETURNING 1
 """
 _ADD_EVENTS = events.ADD % _FENCE
-_LAST_EVENT = f"SELECT {events.LAST_NUMBER} {_CLAIMED}"
+_CONFIRM = f"SELECT 1 {_CLAIMED} AND {_HAS_EVENTS}"
 # Most checkpoints are one new entry, and a list would cost the server more to read than to store.
 _ADD_ONE = f"""
     INSERT INTO sooner.journal (job, {COLUMNS})
@@ -81,6 +84,11 @@ class Checkpoint(Struct):
     resets_retries: bool = False
 
 
+class Saved(NamedTuple):
+    is_new: bool  # False if an earlier try of this write was committed, with the step's jobs
+    cancelling: bool  # the flow was cancelled before those jobs existed, so they were missed
+
+
 class ClaimLost(Exception):
     """The job is no longer this run's, so nothing was stored."""
 
@@ -96,27 +104,21 @@ class Journals(StorePart):
     messages = in_session(messages.oldest)
 
     def save(self, claim: Claim, checkpoint: Checkpoint) -> None:
-        """Store a flow's new data atomically. Entries and events need only one round trip."""
+        """Store a flow's new data atomically. Only a received message adds round trips."""
         with self._db.session() as session:
-            if checkpoint.received or checkpoint.resets_retries:
+            if checkpoint.received:
                 with session.transaction():
-                    if not session.query(_FENCE, seq=claim.seq, token=claim.token):
-                        raise ClaimLost
                     _write(session, claim, checkpoint)
-            else:
+                    messages.remove(session, checkpoint.received)
+            elif not _add_one(session, claim, checkpoint):
                 _write(session, claim, checkpoint)
 
-    def save_with_children(self, claim: Claim, checkpoint: Checkpoint, session: Session) -> bool:
-        """Store a step's result in the transaction that enqueues the jobs that the step made.
-
-        Return False if an earlier try of this write was committed, so those jobs already exist.
-        """
+    def save_with_children(self, claim: Claim, checkpoint: Checkpoint, session: Session) -> Saved:
+        """Store a step's result in the transaction that enqueues the jobs that the step made."""
         step = {"seq": claim.seq, "token": claim.token, "key": checkpoint.entries[-1].key}
-        claimed, repeated = session.queries([(_FENCE, step), (_RESULT, step)])
-        if not claimed:
-            raise ClaimLost
-        _write(session, claim, checkpoint)
-        return not repeated
+        answers = _write(session, claim, checkpoint, (_FENCE, step), (_RESULT, step))
+        [(cancelling,)], stored_before = answers[:2]
+        return Saved(not stored_before, bool(cancelling))
 
     def save_once(self, claim: Claim, entry: Entry, session: Session) -> bool:
         """Store a step's result in the user's transaction, which holds the step's own writes."""
@@ -136,27 +138,32 @@ class Journals(StorePart):
             )
 
 
-def _write(session: Session, claim: Claim, checkpoint: Checkpoint) -> None:
-    if checkpoint.resets_retries:
-        session.query(_RESET_RETRIES, seq=claim.seq)
-    saved, emitted = checkpoint.entries, checkpoint.events
+def _add_one(session: Session, claim: Claim, checkpoint: Checkpoint) -> bool:
+    """Store a checkpoint that is one new entry and nothing else. Say whether it was that."""
+    if len(checkpoint.entries) != 1 or checkpoint.events or checkpoint.resets_retries:
+        return False
+    values = asdict(checkpoint.entries[0])
+    values.update(seq=claim.seq, token=claim.token, follows=checkpoint.follows)
+    begin = [(_BEGIN, values)] if checkpoint.begins else []
+    return bool(session.commit([*begin, (_ADD_ONE, values)], claim.seq)[-1])
+
+
+def _write(
+    session: Session, claim: Claim, checkpoint: Checkpoint, *first: Statement
+) -> list[list[Row]]:
+    """Run `first` and then store a checkpoint, in one round trip. Return each statement's rows."""
+    saved, emitted, statements = checkpoint.entries, checkpoint.events, list(first)
     fence = {"seq": claim.seq, "token": claim.token, "follows": checkpoint.follows}
-    statements: list[Statement] = [(_BEGIN, fence)] if checkpoint.begins else []
-    if len(saved) == 1 and not emitted:
-        one = (_ADD_ONE, fence | asdict(saved[0]))
-        saved = [] if session.commit([*statements, one], claim.seq)[-1] else saved
+    fence["event"] = emitted[-1].number if emitted else 0
+    if checkpoint.resets_retries:
+        statements.append((_RESET_RETRIES, fence))
+    if checkpoint.begins:
+        statements.append((_BEGIN, fence))
     if emitted:
         statements.append((_ADD_EVENTS, fence | {"rows": emitted, "before": emitted[0].number - 1}))
-    last = emitted[-1].number if emitted else 0
-    if saved:
-        save = (_SAVE, fence | {"rows": list(map(astuple, saved)), "event": last})
-        if len(session.commit([*statements, save], claim.seq)[-1]) < len(saved):
-            raise ClaimLost
-    elif emitted and session.commit([*statements, (_LAST_EVENT, fence)], claim.seq)[-1] != [
-        (last,)
-    ]:
-        raise ClaimLost
-    if emitted:
         session.notification.emitted.add(claim.id)
-    if checkpoint.received:
-        messages.remove(session, checkpoint.received)
+    statements.append((_SAVE if saved else _CONFIRM, fence | {"rows": list(map(astuple, saved))}))
+    answers = session.commit(statements, claim.seq)
+    if len(answers[-1]) < max(1, len(saved)):
+        raise ClaimLost
+    return answers

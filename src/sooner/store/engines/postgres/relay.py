@@ -46,11 +46,14 @@ class RelayedConnection:
     def __init__(self, door: socket.socket) -> None:
         self._door = door
         self._link: _Link | None = None
+        self._begin = ""  # the start of a transaction, to be sent with its first statement
         self._unanswered = False  # a call was interrupted, so the next reply would be that call's
 
     def script(self, text: str) -> None:
         if text == "ROLLBACK":  # the supervisor rolls back for any child that hangs up
             self.close()
+        elif text.startswith("BEGIN"):
+            self._begin = text
         else:
             self._call("script", text)
 
@@ -65,19 +68,20 @@ class RelayedConnection:
             self._call("post", queries)
 
     def usable(self) -> bool:
-        return not self._unanswered
+        return not (self._unanswered or self._begin)
 
     def close(self) -> None:
         if self._link:
             self._link.close()
-        self._link, self._unanswered = None, False
+        self._link, self._begin, self._unanswered = None, "", False
 
     def _call(self, *request: object) -> list[list[Row]]:
         try:
             if self._unanswered:
                 raise EOFError
             self._unanswered, link = True, self._link or self._open()
-            link.send(request)
+            begin, self._begin = self._begin, ""
+            link.send((begin, *request))
             reply: list[list[Row]] | Exception = [] if request[0] == "post" else link.receive()
         except _HUNG_UP as error:
             raise StoreUnavailable(
@@ -141,16 +145,16 @@ class Relay:
     def _serve(self, link: _Link) -> None:
         with closing(link), suppress(*_HUNG_UP):
             while True:
-                method, *arguments = link.receive()
-                if method == "commit":
-                    link.send(self._commit(_Commit(*arguments)))
-                elif method == "script" and arguments[0].startswith("BEGIN"):
+                begin, method, *arguments = link.receive()
+                if begin:
                     try:
-                        link.send(self._transact(link, arguments[0]))
+                        link.send(self._transact(link, begin, method, arguments))
                     except _HUNG_UP:
                         return None
                     except Exception as error:  # hang up, so that no more of it runs
                         return link.send(error)
+                elif method == "commit":
+                    link.send(self._commit(_Commit(*arguments)))
                 elif method == "post":
                     self._run(method, *arguments)
                 else:
@@ -175,13 +179,8 @@ class Relay:
         except Exception as error:
             return error
 
-    def _transact(self, link: _Link, begin: str) -> object:
-        """Serve one transaction to its end, and return the last reply.
-
-        Others wait meanwhile, so it begins only with its first statement.
-        """
-        link.send([])
-        method, *arguments = link.receive()
+    def _transact(self, link: _Link, begin: str, method: str, arguments: list[Any]) -> object:
+        """Serve one transaction, from its first call to its end, and return the last reply."""
         with self._connection(self._transactions) as connection:
             link.socket.settimeout(SILENCE_SECONDS)
             try:
@@ -189,7 +188,7 @@ class Relay:
                 reply = getattr(connection, method)(*arguments)
                 while not connection.idle:
                     link.send(reply)
-                    method, *arguments = link.receive()
+                    _, method, *arguments = link.receive()
                     reply = getattr(connection, method)(*arguments)
             finally:
                 with suppress(psycopg.Error):
