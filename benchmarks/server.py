@@ -1,91 +1,109 @@
 """What workers cost a PostgreSQL server: beside an old transaction, idle, and by their number."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 
 import numpy as np
 
 from benchmarks.harness import mixed, pacing
-from benchmarks.harness.bench import Bench, Figures, on
+from benchmarks.harness.bench import Bench, Figures, median_and_p99, on
 from benchmarks.harness.meter import Meter, cost_of
 from benchmarks.harness.solo import Solo
 from benchmarks.harness.trial import Trial
 from benchmarks.peers.contenders import CONTENDERS
 from benchmarks.peers.measures import Heat, Run
 
-MINUTES = 20
+MINUTES, CLEAN_MINUTES = 20, 3
 TICK = 0.05  # seconds
 EACH_TICK = 40  # jobs, which makes 800 a second
 DELAY = 0.5  # seconds
+GRACE = 10.0  # seconds after a stream's end, in which its jobs may still start
 
 
-def _ticks(bench: Bench) -> int:
-    return max(8, round(60 * MINUTES * bench.size / TICK))
+def _ticks(bench: Bench, minutes: float = MINUTES) -> int:
+    return max(8, round(60 * minutes * bench.size / TICK))
 
 
 def _stream(
-    name: str, trial: Trial, send: Callable[[range], object], delays: np.ndarray, *, held: bool
+    trial: Trial, send: Callable[[range], object], delays: np.ndarray, *, held: bool
 ) -> Figures:
     """Send jobs at a steady rate, and measure the last quarter. `delays` has one for each job.
 
     Pick-up counts from when a job should have been sent, so a slow enqueue cannot hide. A job that
-    has not started 10 s after the end counts as starting then.
+    has not started 10 s after the end, or not even been sent, counts as starting then.
     """
     jobs = len(delays)
     ticks = jobs // EACH_TICK
     with Meter(trial.url) as meter:
         if held:
             meter.hold_vacuum_back()
-        began = time.monotonic()
+        began, before = time.monotonic(), None
         due = began + np.arange(jobs) // EACH_TICK * TICK + delays
+        last_quarter, cut_off = began + 3 * ticks // 4 * TICK, began + ticks * TICK + GRACE
         for tick in range(ticks):
             time.sleep(max(0.0, began + tick * TICK - time.monotonic()))
-            if tick == 3 * ticks // 4:
-                before, first = meter.read(), tick * EACH_TICK
+            if before is None and time.monotonic() >= last_quarter:
+                before = meter.read()
+            if time.monotonic() > cut_off:
+                break
             send(range(tick * EACH_TICK, (tick + 1) * EACH_TICK))
         after, stamps = meter.read(), trial.stamps[:jobs]
-        while not stamps.all() and time.monotonic() < after.at + 10:
+        while not stamps.all() and time.monotonic() < cut_off:
             time.sleep(0.05)
         started = np.where(stamps > 0, stamps, time.monotonic())
-    for when, tick in (("a quarter", ticks // 4), ("the end", ticks)):
+    for when, tick in (("a quarter", ticks // 4), ("half", ticks // 2), ("the end", ticks)):
         at = began + tick * TICK
-        yield f"{name}: jobs waiting at {when}", np.count_nonzero((due < at) & (started > at))
-    yield f"{name}: pick-up, median ms", 1000 * np.median((started - due)[first:])
-    yield f"{name}: pick-up, p99 ms", 1000 * np.quantile((started - due)[first:], 0.99)
-    ran = max(1, np.count_nonzero((started > before.at) & (started <= after.at)))
-    for what, value in cost_of(ran, before, after):
-        yield f"{name}: {what}", value
+        yield f"jobs waiting at {when}", np.count_nonzero((due < at) & (started > at))
+    yield "sender's lag at the end, s", max(0.0, after.at - began - ticks * TICK)
+    yield "jobs that never started", jobs - np.count_nonzero(stamps)
+    yield from median_and_p99("pick-up", (started - due)[due >= last_quarter])
+    ran = np.count_nonzero((started > before.at) & (started <= after.at))
+    yield from cost_of(max(1, ran), before, after)
+
+
+def _named(name: str, figures: Iterable[tuple[str, float]]) -> Figures:
+    return ((f"{name}: {what}", value) for what, value in figures)
 
 
 @on("postgres")
 def old_transaction(bench: Bench) -> Figures:
-    """800 jobs a second for 20 minutes, with tenants, limits, locks and delays, on two workers."""
+    """800 jobs a second for 20 minutes, with tenants, limits, locks and delays, on two workers.
+
+    Three minutes with no old transaction come first, to compare with.
+    """
     later = mixed.delayed.using(delay=DELAY)
     mix = {mixed.plain: 20, mixed.tenanted: 8, mixed.limited: 4, mixed.locked: 4, later: 4}
+    tasks = [task for task, count in mix.items() for _ in range(count)]
+    delays = [DELAY * (task is later) for task in tasks]
 
     def send(numbers: range) -> None:
-        for task, count in mix.items():
-            task.enqueue_many([(number,) for number in numbers[:count]])
-            numbers = numbers[count:]
+        with mixed.app.batch():  # one commit, so that a slow disk does not hold up the sender
+            for task, number in zip(tasks, numbers, strict=True):
+                task.enqueue(number)
 
-    delays = np.tile([0.0] * (EACH_TICK - mix[later]) + [DELAY] * mix[later], _ticks(bench))
-    for name, held in (("clean", False), ("old transaction", True)):
-        with Solo(bench, len(delays), "app", mixed) as trial:
+    def run(ticks: int, *, held: bool) -> dict[str, float]:
+        with Solo(bench, ticks * EACH_TICK, "app", mixed) as trial:
             trial.work("--processes 1", workers=2)
-            yield from _stream(name, trial, send, delays, held=held)
+            return dict(_stream(trial, send, np.tile(delays, ticks), held=held))
+
+    clean, old = run(_ticks(bench, CLEAN_MINUTES), held=False), run(_ticks(bench), held=True)
+    yield from _named("clean", clean.items())
+    yield from _named("old transaction", old.items())
+    for name, what in (("p99 pick-up", "pick-up, p99 ms"), ("CPU", "server's CPU, µs a job")):
+        if clean[what]:  # a tiny run may use less CPU than the system counts
+            yield f"old over clean: {name}", old[what] / clean[what]
 
 
 @on("postgres")
 def old_transaction_peers(bench: Bench) -> Figures:
     """The same stream of plain jobs beside an old transaction, on one worker of each queue."""
     delays = np.zeros(_ticks(bench) * EACH_TICK)
-    names = {"sooner-postgres", "pgqueuer", "awa"}.intersection(bench.peers)
-    for contender in (each for each in CONTENDERS if each.name in names):
+    for contender in (each for each in CONTENDERS if each.stream and each.name in bench.peers):
         contender.install()
         with Run(Heat(contender, bench.servers, bench.size), len(delays) + 1) as run:
-            run.warm_up(contender.pick_up)
-            yield from _stream(contender.name, run, partial(_send, run), delays, held=True)
+            run.warm_up(contender.stream)
+            yield from _named(contender.name, _stream(run, partial(_send, run), delays, held=True))
 
 
 def _send(run: Run, numbers: range) -> None:

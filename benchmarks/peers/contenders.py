@@ -38,6 +38,7 @@ class Contender:
     gap: Tuning | None = None  # one job at a time
     shop: Tuning | None = None  # four at a time
     tenants: Tuning | None = None
+    stream: Tuning | None = None  # 800 jobs a second, beside an old transaction
 
     @property
     def is_ours(self) -> bool:
@@ -181,7 +182,7 @@ CONTENDERS = (
         pick_up=Tuning(options="--pool solo --prefetch-multiplier 64"),
         shop=Tuning(options="--pool prefork --concurrency 4"),
     ),
-    replace(_SOONER, name="sooner-postgres", engine="postgres", jobs=60_000),
+    replace(_SOONER, name="sooner-postgres", engine="postgres", jobs=60_000, stream=Tuning()),
     Contender(
         name="pgqueuer",
         library="pgqueuer",
@@ -198,6 +199,7 @@ CONTENDERS = (
         pick_up=Tuning(options="batch_size=100"),
         gap=Tuning(options="batch_size=1"),  # a larger batch would also hold outcomes back
         shop=Tuning(options="batch_size=1 max_concurrent_tasks=4"),
+        stream=Tuning(options="batch_size=100"),
     ),
     Contender(
         name="awa",
@@ -213,6 +215,7 @@ CONTENDERS = (
         worker="-m {module}",
         drain=Tuning(options="max_workers=4096 deadline_duration_ms=0"),
         pick_up=Tuning(options="max_workers=16"),
+        stream=Tuning(options="max_workers=256 deadline_duration_ms=0"),
     ),
     replace(_DBOS, name="dbos-postgres", engine="postgres"),
     Contender(
