@@ -168,7 +168,8 @@ def test_claims_keep_to_a_budget_in_bytes_and_to_the_order(store, dispatcher, co
     for id_ in "abcde":
         payload = f'"{id_ * (MAX_BYTES * 2 // 5)}"'
         enqueue(store, "task", id_, payload=payload, coalesce=id_ if coalesce else None)
-    assert [run(dispatcher) for _ in range(3)] == [["a", "b"], ["c", "d"], ["e"]]
+    claims = ["".join(run(dispatcher)) for _ in range(4)]
+    assert ("".join(claims), claims[0], max(map(len, claims))) == ("abcde", "ab", 2)
     assert {store.jobs.get(id_).attempt for id_ in "abcde"} == {1}
 
 

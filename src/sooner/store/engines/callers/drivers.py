@@ -86,7 +86,7 @@ class _Psycopg(Driver):
         cursor = plain(self.connection, row_factory=tuple_row)
         # Let psycopg prepare an INSERT, as planning is most of its cost, unless a pooler would lose
         # the statement. Never prepare a SELECT: a plan made on an empty table scans a full one.
-        prepare = None if self.direct and text.lstrip().startswith("INSERT") else False
+        prepare = None if self.direct and "INSERT" in text.partition("SELECT")[0] else False
         self._call(lambda: cursor.execute(text, values, prepare=prepare, binary=True))
         try:
             return list(self._call(cursor.fetchall))  # in a pipeline, only this runs the statement
