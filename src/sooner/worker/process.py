@@ -190,7 +190,8 @@ class Child:
                 self.resume(key, now)
         if now < by:
             return
-        if self.heartbeat_at and any(self._task(key).is_async for key in self.jobs):
+        # A child that seems to be starting may have begun a job, with its heartbeat still unread.
+        if any(self._task(key).is_async for key in self.jobs):
             self._quit(now + UNWIND_SECONDS)
         elif not self.heartbeat_at or (self.jobs and self.state != "quitting"):
             self.kill()
