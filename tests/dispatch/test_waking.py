@@ -2,6 +2,7 @@
 
 import time
 from contextlib import ExitStack, closing
+from unittest.mock import Mock
 
 import psycopg
 import pytest
@@ -138,6 +139,18 @@ def test_the_polls_of_an_idle_fleet_add_up_to_those_of_a_few_workers(store):
         stack.callback(worker.unsubscribe)
         worker.read()
         assert worker.poll_seconds(busy=False) == 0.1
-        worker.workers = 30
-        assert 40 <= 30 / worker.poll_seconds(busy=False) <= 54
-        assert worker.poll_seconds(busy=True) <= 0.25
+        for worker.workers in (30, 100):
+            assert 40 <= worker.workers / worker.poll_seconds(busy=False) <= 54
+            assert worker.poll_seconds(busy=True) <= 0.25
+
+
+def test_a_fleets_worker_reads_run_times_less_often_only_while_it_is_idle(store, fleet):
+    worker, _ = fleet(30)
+    worker._statistics._estimates = estimates = Mock(wraps=store.estimates)
+    worker._session.now = lambda now=worker._statistics._loaded_at: now + 1
+    worker._exchange_statistics()
+    assert estimates.load.call_count == 0
+    store.enqueue([job("next")])
+    wait_for(lambda: look(worker))
+    worker._exchange_statistics()
+    assert estimates.load.call_count == 1

@@ -103,6 +103,15 @@ def test_job_held_over_http_is_not_taken_back_until_its_consumer_could_renew(own
     assert owner.seconds_to_rescue() == 90
 
 
+def test_rescuer_looks_for_abandoned_jobs_only_if_some_job_is_running(owner, monkeypatch):
+    monkeypatch.setattr(owner.store.leases, "rescue", rescue := Mock(return_value=0))
+    owner.rescuer.run()
+    assert not rescue.called
+    owner.start("job")
+    owner.rescuer.run()
+    assert rescue.called
+
+
 def test_late_renewal_keeps_the_length_of_the_lease(owner):
     owner.start("job")
     owner.work_for(60)

@@ -163,7 +163,9 @@ class Dispatcher:
                 if self._spec.slots and self._store.db.many_writers:
                     self._counting.run_if_due(self._count_workers, COUNT_SECONDS)
                 every = waking.poll_seconds(busy=bool(self._in_flight.jobs))
-                self._polling.run_if_due(self._poll, min(every, session.interval))
+                self._polling.run_if_due(
+                    self._poll, min(every, session.interval * waking.idle_spacing)
+                )
                 self._promote()
                 self._exchanging.run_if_due(self._exchange_statistics, EXCHANGE_SECONDS)
         except StoreError:
@@ -336,7 +338,8 @@ class Dispatcher:
     def _exchange_statistics(self) -> None:
         self._claimer.tenants.flush()
         self._statistics.save()
-        self._statistics.load(self._session.now())
+        spacing = 1.0 if self._in_flight.jobs else self._waking.idle_spacing
+        self._statistics.load(self._session.now(), fresh_for=EXCHANGE_SECONDS * (spacing - 1))
 
 
 def _changes_plan(batch: ClaimBatch, outcomes: list[Outcome]) -> bool:

@@ -69,7 +69,10 @@ class Statistics:
         if counts:
             self._estimates.save(self.estimator.unshared(), counts)
 
-    def load(self, now: float) -> None:
+    def load(self, now: float, fresh_for: float = 0.0) -> None:
+        """Read what other workers have saved, unless that was done within `fresh_for` seconds."""
+        if 0 <= now - self._loaded_at < fresh_for:
+            return
         for kind, history in self._estimates.load(self._loaded_at - OVERLAP).items():
             self.estimator.load(kind, history)
         self._loaded_at = now

@@ -23,7 +23,7 @@ QUIET_SECONDS = 5.0  # that is, this recently
 MAX_MISSES = 4  # a worker stops listening once it has been woken for nothing more often than this
 MISSES_A_SECOND = 2  # this many are forgotten each second
 MUTE_SECONDS = 2.0
-MAX_IDLE_SPACING = 5.0  # a fleet's idle workers reread pauses up to this many times less often
+MAX_IDLE_SPACING = 5.0  # a fleet's idle workers reread the store up to this many times less often
 
 
 class Waking:
@@ -48,8 +48,8 @@ class Waking:
             return most
         if self.workers <= FEW_WORKERS or most <= POLL_SECONDS:
             return POLL_SECONDS
-        if busy or self._clock() < self._heard_at + QUIET_SECONDS:
-            most = ACTIVE_POLL_SECONDS
+        active = busy or self._clock() < self._heard_at + QUIET_SECONDS
+        most = ACTIVE_POLL_SECONDS if active else most * MAX_IDLE_SPACING
         # The jitter keeps workers that one notification woke from polling all at once.
         return min(most, POLL_SECONDS * self.workers / FEW_WORKERS) * random.uniform(0.75, 1)
 
@@ -60,10 +60,14 @@ class Waking:
         """
         if self.muted or not self.listener:
             return min(ACTIVE_POLL_SECONDS, interval)
-        if not idle:
-            return min(self.listener.poll_seconds, interval)
-        notified = self.listener.poll_seconds > POLL_SECONDS
-        return interval * min(MAX_IDLE_SPACING, max(1, notified * self.workers / FEW_WORKERS))
+        return interval * self.idle_spacing if idle else min(self.listener.poll_seconds, interval)
+
+    @property
+    def idle_spacing(self) -> float:
+        """How many times less often this worker may reread the store, if it is idle."""
+        if self.muted or not self.listener or self.listener.poll_seconds <= POLL_SECONDS:
+            return 1.0
+        return min(MAX_IDLE_SPACING, max(1.0, self.workers / FEW_WORKERS))
 
     def read(self) -> tuple[list[Notification], bool]:
         """Return new notifications, and whether the worker has just begun or ceased to listen."""

@@ -49,6 +49,8 @@ class Rescuer:
             grace = min(max(jumped, outage, 2.5 * self._interval), MAX_GRACE)
             self._grace_until = max(self._grace_until, after + grace)
         self._watches = {each.worker: self._watch(each, watched, now) for each in leases}
+        if not leases:
+            return 0
         dead = [id_ for id_, w in self._watches.items() if w.silent >= MARGIN * w.lease.seconds]
         if count := self._leases.rescue(dead, now if after >= self._grace_until else 0.0):
             log.warning(

@@ -22,10 +22,7 @@ MAX_LEASE = 180.0  # A managed database takes up to two minutes to fail over.
 
 _IN_USE = f"""
     SELECT holder.worker, coalesce(seen_at, 0), lease_until - seen_at
-    FROM (
-        SELECT DISTINCT worker FROM sooner.job
-        WHERE {RUNNING} AND lease_until IS NULL AND external IS NULL
-    ) AS holder
+    FROM (SELECT DISTINCT worker FROM sooner.job WHERE {RUNNING} AND external IS NULL) AS holder
     LEFT JOIN sooner.worker_session ON worker_session.id {{is holder.worker}}
 """
 # The last column is when the job's worker was last seen. That says nothing about a job with a lease
