@@ -97,6 +97,14 @@ def test_a_listener_notices_silence_and_only_silence(jobs, proxy, monkeypatch):
             read_later()
 
 
+def test_a_listener_catches_up_though_its_ping_is_unanswered(postgres_url):
+    with closing(open_store(postgres_url)) as store, closing(store.db.listen("work")) as listener:
+        listener._connection.server.send_query(b"SELECT pg_sleep(0.1)")  # stands for a slow ping
+        Driver(store).add("a")
+        listener.catch_up()
+        assert listener.read()
+
+
 def test_a_dedicated_connection_does_not_wait_for_the_pool(store):
     store.db.patience = 0.1
     with ExitStack() as held, closing(store.db.dedicated(30)) as db:

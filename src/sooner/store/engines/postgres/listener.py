@@ -25,14 +25,17 @@ class PostgresListener(Listener):
     def catch_up(self) -> None:
         # The server delivers our notifications before it answers any query, even an empty one.
         with suppress(psycopg.Error):  # if the connection has failed, the next read will say so
-            self._connection.script("")
+            self._run("")
 
     def mute(self, muted: bool) -> None:
         try:
-            self._connection.results()  # a ping may be under way
-            self._connection.script(f"{'UNLISTEN' if muted else 'LISTEN'} {self._channel}")
+            self._run(f"{'UNLISTEN' if muted else 'LISTEN'} {self._channel}")
         except psycopg.Error as error:
             raise self._explain(error) from error
+
+    def _run(self, statement: str) -> None:
+        self._connection.results()  # a ping may be under way
+        self._connection.script(statement)
 
     def _receive(self) -> bytes:
         """Return new notifications. Ping every few seconds; raise if the last ping got no reply."""
