@@ -111,6 +111,22 @@ def test_waiting_suspect_that_is_cancelled_never_starts(busy, store):
     assert store.jobs.get("suspect").state == "cancelled"
 
 
+def test_waiting_suspect_does_not_start_once_its_queue_is_paused(busy, store):
+    store.control.pause("queue", "default")
+    busy.dispatcher.refresh()
+    busy.dispatcher.tick()
+    busy.finish("short", "endless")
+    assert busy.fill() == set()
+    job = store.jobs.get("suspect")
+    assert (job.state, job.attempt) == ("ready", 0)
+
+
+def test_paused_flow_resumes_while_a_suspect_waits_for_it_to_end(busy):
+    busy.dispatcher.set_paused([busy.running["short"]])
+    assert busy.fill() == {"short", "endless"}
+    assert not busy.dispatcher.paused
+
+
 def test_job_that_kills_a_real_worker_fails_and_its_neighbours_do_not(local):
     shop = local.tasks("""
         @app.task(retries=0)

@@ -146,8 +146,7 @@ class Dispatcher:
     def tick(self, *, stopping: bool = False) -> Stops:
         """Do periodic work, such as lease renewal and polling. Return the jobs that must stop."""
         session, waiting = self._session, self._suspects.waiting
-        stopped = any(batch.claims[0].key in self._stopped for batch in waiting)
-        if waiting and (stopping or stopped or not session.live):
+        if waiting and (stopping or not session.live or any(map(self._may_not_start, waiting))):
             self.report(self._suspects.hand_back())
         try:
             if session.clock() >= session.renew_at or self._throttles.unrecorded:
@@ -195,9 +194,15 @@ class Dispatcher:
             self._throttles.open_limits(session.now())
         if session.state != "serving":
             return []
+        free, capacity = capacity.slots, self._suspects.narrow(capacity)
+        if self._suspects.waiting and (batches := self._suspects.start(session.clock())):
+            return batches
+        if self._suspects.crowds and self.paused and free:
+            # Paused jobs already count as a suspect's neighbours, so let them go on to their end.
+            self.set_paused([*self.paused][free:])
+            return []
         if self._suspects.waiting:
-            return self._suspects.start(session.clock())
-        capacity = self._suspects.narrow(capacity)
+            return []
         has_room = capacity.slots or (capacity.prefetching and capacity.prefetch_jobs)
         if not has_room or self._completer.full:
             if self._in_flight.runs:
@@ -220,7 +225,7 @@ class Dispatcher:
 
     def to_give_way(self, stepping: Collection[Key]) -> set[Key]:
         """With no slot free, say which of these jobs should pause before their next step."""
-        return self._claimer.to_give_way(set(stepping).difference(self._suspects.crowds))
+        return set() if self._suspects.crowds else self._claimer.to_give_way(stepping)
 
     def settle(self) -> Settled:
         """Write the outcomes of ended jobs. Return those the store accepted since the last call."""
@@ -259,6 +264,10 @@ class Dispatcher:
             self._statistics.save()
         with suppress(StoreError):
             self._session.end(self._throttles.take_spans())
+
+    def _may_not_start(self, batch: ClaimBatch) -> bool:
+        """Say whether a claimed job has since been cancelled or paused, or its gate has closed."""
+        return batch.claims[0].key in self._stopped or self._throttles.excluded(batch.kind)
 
     def _renew(self) -> None:
         session = self._session
