@@ -8,7 +8,7 @@ from functools import partial
 
 import pytest
 
-from sooner.core.attempts import Outcome
+from sooner.core.attempts import Outcome, unstarted
 from sooner.core.kinds import Kind
 from sooner.core.records import BatchRule, WorkerSpec
 from sooner.dispatch.dispatcher import Dispatcher
@@ -123,6 +123,32 @@ def test_each_call_of_a_search_pays_its_limit(app, worker):
     assert claim(dispatcher) == []
     Driver(app.store).wait(HOUR)
     assert sizes(claim(worker())) == [4]
+
+
+@pytest.mark.parametrize("costed", [False, True])
+def test_a_call_that_is_handed_back_unstarted_gets_its_cost_back_once(app, worker, costed):
+    limit = app.limit("tokens", rate="1/h", burst=30 if costed else 3)
+    limits = [limit.costing(lambda item: item) if costed else limit]
+    embed = batched(app, max_size=2, mix_tenants=True, limits=limits)
+    add(embed, 1, "a", item=5), add(embed, 1, "b", item=5)
+    dispatcher = worker()
+    [call] = claim(dispatcher)
+    add(embed, 8, "c", item=5)
+    assert sizes(claim(dispatcher)) == [2, 2]
+    dispatcher.report([unstarted(*call.key)])
+    dispatcher.settle()
+    assert sizes(claim(dispatcher)) == [2]
+
+
+def test_jobs_that_only_waited_for_a_probe_get_nothing_back(app, worker):
+    limit = app.limit("tokens", rate="1/h", burst=55).costing(lambda item: item)
+    add(batched(app, max_size=4, limits=[limit]), 4, item=10)
+    dispatcher, now = worker(), time.time()
+    for _ in ("the call", "the first probe"):
+        [call] = claim(dispatcher)
+        dispatcher.report([Outcome(*call.key, "failed", now, now, retry_in=0.0)])
+        dispatcher.settle()
+    assert claim(dispatcher) == []
 
 
 def test_a_mixed_calls_time_and_cost_are_charged_to_its_items_tenants(app, worker, monkeypatch):

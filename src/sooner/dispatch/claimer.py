@@ -178,12 +178,11 @@ class Claimer:
         """Refund slow rate limits, such as one start a day, for jobs claimed but never started."""
         limits, now = self._spec.limits, self._session.clock()
         released = [
-            Released(batch.kind, outcome.seq, now - batch.claimed_at)
+            Released(batch.kind, seqs, now - batch.claimed_at)
             for batch, outcomes in ended.items()
             if any(limit.slow for limit in limits.get(batch.kind.task, ()))
-            if batch.kind.task not in self._spec.batches  # it is the call that paid
-            for outcome in outcomes
-            if outcome.ending == "unstarted"
+            for seq in (outcome.seq for outcome in outcomes if outcome.ending == "unstarted")
+            if (seqs := [seq] if batch.paid_for is None else batch.paid_for.get(seq))
         ]
         if released:
             with suppress(StoreError):  # to try again might give it back twice

@@ -30,6 +30,9 @@ class ClaimBatch(Struct, eq=False, gc=False):
     claimed_at: float  # on the monotonic clock
     offset: float  # the store's clock, less the monotonic one
     linked: bool = False  # the end of one of these jobs may let other jobs start
+    # For jobs of a batched call that has ended: if it never started, its first job has the `seq`
+    # of each job that it paid its limits for. Otherwise this is empty.
+    paid_for: dict[int, list[int]] | None = None
 
     def claim(self, seq: int) -> Claim:
         return next(claim for claim in self.claims if claim.seq == seq)
@@ -44,10 +47,12 @@ class ClaimBatch(Struct, eq=False, gc=False):
         if not (call := self.claims[0].batch):
             return {self: outcomes}
         by_seq = {outcome.seq: outcome for outcome in job_outcomes(call, outcomes[0])}
+        called = [claim.seq for _, claim in call.called]
+        paid_for = {called[0]: called} if outcomes[0].ending == "unstarted" else {}
         ended: ByBatch = {}
         for kind, jobs in grouped(call.claimed, lambda job: job[0]).items():
-            claims = [claim for _, claim in jobs]
-            ended[replace(self, kind=kind, claims=claims)] = [by_seq[each.seq] for each in claims]
+            own = replace(self, kind=kind, claims=[claim for _, claim in jobs], paid_for=paid_for)
+            ended[own] = [by_seq[each.seq] for each in own.claims]
         return ended
 
     def waits(self, outcomes: list[Outcome]) -> list[float]:

@@ -94,10 +94,10 @@ class Standing(NamedTuple):
 
 
 class Released(NamedTuple):
-    """A job that was claimed, and then requeued without having started."""
+    """A job or a batched call that was claimed, and then requeued without having started."""
 
     kind: Kind
-    seq: int
+    seqs: list[int]
     seconds: float  # since it was claimed
 
 
@@ -161,9 +161,10 @@ class Limits(StorePart):
         amounts: defaultdict[LimitKey, float] = defaultdict(float)
         locks = (_lock(limit.key(job.kind.tenant)) for job, limit in slow)
         with self._db.transaction(*locks) as session:
-            costs = session.mapping(_COSTS_OF, seqs=[job.seq for job in jobs])
+            texts = session.mapping(_COSTS_OF, seqs=[seq for job in jobs for seq in job.seqs])
             for job, limit in slow:
-                cost = decode_costs(costs.get(job.seq) or "{}").get(limit.name, 1.0)
+                costs = (decode_costs(texts.get(seq) or "{}") for seq in job.seqs)
+                cost = sum([each[limit.name] for each in costs if limit.name in each] or [1.0])
                 paid_off = job.seconds * (limit.rate or 0.0)
                 amounts[limit.key(job.kind.tenant)] += max(0.0, cost - paid_off)
             session.query(_REFUND, rows=[(*key, amount) for key, amount in amounts.items()])
