@@ -134,7 +134,8 @@ class BatchAttempt(Attempt):
             log.warning("a call of %s for several tenants failed: %s", self.task.name, failure)
         outcome.for_all = cause is not None and _is_for_all(cause)
         times = {"started_at": outcome.started_at, "finished_at": outcome.finished_at}
-        own = [item for item in self.items if not (cause and item in failed)]
+        with_call = set(failed if cause else ())
+        own = [item for item in self.items if item not in with_call]
         outcome.jobs = [replace(item.outcome(), **times) for item in own]
         return outcome
 
