@@ -114,6 +114,18 @@ def test_a_batch_waits_for_room_for_all_its_items_and_never_exceeds_the_burst(ap
     assert sizes(claim(worker())) == [6]
 
 
+@pytest.mark.parametrize(
+    ("burst", "own", "size"),
+    [(100, {"burst": 30}, 3), (100, {"burst": 150}, 15), (None, {"rate": "25/h"}, 2)],
+)
+def test_a_call_is_sized_by_its_tenants_own_limit(app, worker, burst, own, size):
+    limit = app.limit("tokens", rate="100/h", burst=burst, per_tenant=True)
+    embed = batched(app, max_size=20, limits=[limit.costing(lambda item: item)])
+    limit.set(tenant="own", **own)
+    add(embed, 20, "own", item=10), add(embed, 20, "usual", item=10)
+    assert sorted(sizes(claim(worker()))) == sorted([size, 10])
+
+
 def test_each_call_of_a_search_pays_its_limit(app, worker):
     add(batched(app, max_size=8, rate="1/h"), 8)
     dispatcher = worker()

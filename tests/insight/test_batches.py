@@ -51,8 +51,10 @@ def test_a_running_call_is_one_busy_slot(fleet):
     assert fleet.status().running == 1
 
 
-def test_a_batch_that_saves_up_is_said_to_wait_for_its_limit(fleet):
-    start(fleet, 4, limit=LimitRule("llm", rate=5, burst=100, most=100, costed=True))
+@pytest.mark.parametrize("rule", [BatchRule(10, 0.0), BatchRule(100, 15.0)], ids=["size", "cost"])
+def test_a_full_batch_that_saves_up_is_said_to_wait_for_its_limit(fleet, rule):
+    limit = LimitRule("llm", rate=5, burst=100, most=100, costed=True)
+    fleet.start(4, batches={"work": rule}, limit=limit)
     last = fleet.add(30, costs=json.dumps({"llm": 10}))
     fleet.run(10)
     assert waits.why(fleet.store, last).cause == "limit"

@@ -22,7 +22,7 @@ class LimitRule(Struct, frozen=True, omit_defaults=True):
     rate: float | None = None  # how much cost its jobs may spend in a second
     burst: float | None = None  # how much may be spent at once; if None, starts are evenly spaced
     per_tenant: bool = False
-    most: float | None = None  # the greatest cost that one job may have
+    most: float | None = None  # the greatest cost that one job or batched call may have
     costed: bool = False  # this task's jobs carry costs; otherwise each costs 1
 
     def key(self, tenant: str) -> LimitKey:

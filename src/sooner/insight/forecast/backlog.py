@@ -7,7 +7,7 @@ the made-up tenant EVERYONE, whose weight is the number of tenants that it stand
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from statistics import fmean, median
 from typing import NamedTuple
 
@@ -198,9 +198,7 @@ def _as_calls(
     items, lines, spare = {}, [], Counter[str]()
     for line in waiting:
         if rule := seen.batches.get(task := line.kind.task):
-            costed = (each for each in seen.limits.get(task, ()) if each.costed and each.most)
-            fitting = ((each.most or 0) // max(1e-9, cost(line, each.name)) for each in costed)
-            size = sizes[line.kind] = max(1, int(min([rule.max_size, *fitting])))
+            size = sizes[line.kind] = seen.call_size(line.kind, partial(cost, line))
             items[line.kind] = min(size, line.jobs)
             # Where tenants mix, a line first takes the places that other lines have left empty.
             calls = max(0, math.ceil((line.jobs - spare[task]) / size))

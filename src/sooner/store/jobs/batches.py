@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from sooner.core.attempts import SUSPECT_LOSSES, Batch, Claim, Split
 from sooner.core.kinds import Kind, untenanted
-from sooner.core.limits import TaskLimits
+from sooner.core.limits import Allowance, LimitKey, TaskLimits
 from sooner.core.records import BatchRule, Line
 from sooner.store.engines.database import Session
 from sooner.store.jobs.folding import NEWEST_CALL, NEWEST_PAYLOAD
@@ -91,13 +91,17 @@ class Batcher:
         self._mixable = mixable
         self._ready: dict[Kind, list[Ready]] = {}  # the jobs that were read, and are in no call yet
         self._full: set[Kind] = set()  # the lines that can fill a call by themselves
+        self._most: dict[LimitKey, float | None] = {}  # tenants may have bursts of their own
         self._now = 0.0
         self.calls: dict[Kind, list[Call]] = {}
         self.filling: dict[Kind, float] = {}  # until when each line waits for more jobs
 
-    def form(self, lines: Sequence[Line]) -> dict[Kind, list[Call]]:
+    def form(
+        self, lines: Sequence[Line], allowances: Mapping[LimitKey, Allowance]
+    ) -> dict[Kind, list[Call]]:
         """Form up to `count` calls for each line of a batched task, and return all calls so far."""
         lines = [line for line in lines if line.kind.task in self._rules]
+        self._most = {key: allowance.limit.most for key, allowance in allowances.items()}
         self._read(lines)
         for line in lines:
             calls = self.calls[line.kind] = []
@@ -154,7 +158,8 @@ class Batcher:
         first, jobs = ready[0], list[Ready]()
         rule, limits = self._rules[first.kind.task], self._limits.get(first.kind.task, ())
         bytes_left = rule.max_bytes
-        cost_left = {limit.name: limit.most or math.inf for limit in limits if limit.costed}
+        keys = (limit.key(first.kind.tenant) for limit in limits if limit.costed)
+        cost_left = {key[0]: self._most.get(key) or math.inf for key in keys}
         for job in ready:
             if job.split == first.split:
                 bytes_left -= job.bytes

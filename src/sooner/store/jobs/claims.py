@@ -187,7 +187,7 @@ class Claims(StorePart):
             batcher = Batcher(session, request.batches, request.limits, request.mixable)
             if batched := [line for line in request.lines if line.kind.task in request.batches]:
                 with session.transaction(*(f"batch {line.kind.task}" for line in batched)):
-                    batcher.form(batched)
+                    batcher.form(batched, {})
                     done.claims += _claim_calls(session, request, batcher, batched, False)
 
             def claim(lines: list[Line], counted: bool) -> list[Claim]:

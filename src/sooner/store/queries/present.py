@@ -1,7 +1,8 @@
 """One reading of how a store stands, from which `why`, alerts, forecasts and `status` all work."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from functools import partial
 from typing import NamedTuple
 
 from msgspec import Struct, json
@@ -209,13 +210,22 @@ class Snapshot:
         alike = (x for x in self.ready if untenanted(x.kind) == untenanted(line.kind))
         lines = (list(alike) if rule.mix_tenants else []) or [self.lines.get(line.kind, line)]
         due = min(each.oldest for each in lines) + rule.max_wait
-        return due if due > self.now and backlog.jobs_in(lines) < rule.max_size else 0.0
+        jobs, size = backlog.jobs_in(lines), self.call_size(line.kind, partial(cost_of, line.costs))
+        return due if due > self.now and jobs < rule.max_size and jobs <= size else 0.0
+
+    def call_size(self, kind: Kind, cost: Callable[[str], float]) -> int:
+        """Return how many batched jobs fit in a call, given what each costs of a named limit."""
+        size: float = self.batches[kind.task].max_size
+        for rule in self.limits.get(kind.task, ()):
+            own = self.allowances.get(rule.key(kind.tenant))
+            if rule.costed and (most := own.limit.most if own else rule.most):
+                size = min(size, most // max(1e-9, cost(rule.name)))
+        return max(1, int(size))
 
     def next_cost(self, line: Waiting, rule: LimitRule) -> float:
         """Estimate what this line's next job, or batched call, will spend of a rate."""
-        cost, batch = cost_of(line.costs, rule.name), self.batches.get(line.kind.task)
-        items = min(batch.max_size, line.jobs) if batch and rule.costed else 1
-        return cost * max(1, min(items, (rule.most or 0) // (cost or 1)))
+        cost, summed = partial(cost_of, line.costs), rule.costed and line.kind.task in self.batches
+        return cost(rule.name) * (min(line.jobs, self.call_size(line.kind, cost)) if summed else 1)
 
     def draining_for(self, job_id: str) -> int:
         """Count the jobs that must end before this claimed suspect starts. 0 if it has started."""

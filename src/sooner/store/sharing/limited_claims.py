@@ -43,7 +43,7 @@ def claim_within(
     limits: TaskLimits,
     picks: Sequence[Line],
     demand: Demand,
-    form: Callable[[list[Line]], Mapping[Kind, Sequence[Call]]],
+    form: Callable[[list[Line], Mapping[LimitKey, Allowance]], Mapping[Kind, Sequence[Call]]],
     claim: Callable[[list[Line], bool], list[Claim]],
 ) -> tuple[list[Claim], dict[LimitKey, float]]:
     """Claim as many of the picked and offered jobs as their rate and concurrency limits allow.
@@ -63,7 +63,7 @@ def claim_within(
         now, allowances, paid, others, ledgers = read_standing(session, limits, keys, groups)
         # An offer may be out of date, and so is read even if its jobs carry no costs.
         read = [n for k, n in lines.items() if demand.offers or _costed(limits[k.task])]
-        calls = form(list(lines.values()))
+        calls = form(list(lines.values()), allowances)
         read = [line for line in read if line.kind not in calls]
         costs = _read_costs(session, read) if read else {}
         costs |= {k: {call.jobs[0].seq: call.costs() for call in calls[k]} for k in calls}

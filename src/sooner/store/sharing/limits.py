@@ -223,7 +223,9 @@ def _own_rules(
 
 
 def _resized(rule: LimitRule, sizes: Mapping[str, float | None]) -> LimitRule:
-    return replace(rule, **{name: size for name, size in sizes.items() if size is not None})
+    own = replace(rule, **{name: size for name, size in sizes.items() if size is not None})
+    scaled = rule.most and rule.rate and own.rate and rule.most * (own.rate / rule.rate)
+    return replace(own, most=own.burst or scaled or rule.most)
 
 
 def pay(allowances: Mapping[LimitKey, Allowance]) -> list[Statement]:
