@@ -71,3 +71,19 @@ def test_a_wait_for_a_batch_to_fill_is_named_and_forecast(fleet):
     found = waits.why(fleet.store, last)
     assert found.causes["batch"] == pytest.approx(20, abs=0.1)
     assert (found.run, found.gave_way) == (pytest.approx(2.6), 0)
+
+
+def test_a_wait_for_a_tenants_own_rate_is_not_put_down_to_filling(fleet):
+    limit = LimitRule("llm", rate=10, burst=100, most=100, per_tenant=True, costed=True)
+    start(fleet, 4, max_wait=60, limit=limit)
+    last = fleet.add(30, tenant="a", costs=json.dumps({"llm": 10}))
+    assert started_in(fleet, last) == pytest.approx(20, abs=0.1)
+    assert waits.why(fleet.store, last).causes["limit"] == pytest.approx(20, abs=0.5)
+
+
+@pytest.mark.parametrize("sizes", [{"concurrency": 2}, {"rate": 1, "burst": 2}])
+def test_a_call_counts_once_against_its_tenants_own_limit(fleet, sizes):
+    start(fleet, 1, limit=LimitRule("crm", per_tenant=True, **sizes))
+    last = fleet.add(30, tenant="a")
+    fleet.drain()
+    assert waits.why(fleet.store, last).causes["queued"] == pytest.approx(8, abs=0.5)

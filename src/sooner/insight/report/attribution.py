@@ -82,6 +82,7 @@ class Attribution:
         under, at_limit = time_at_limit(self.ledger)
         move(Cause.IDLE, Cause.LIMIT, np.where(under, np.inf, 0))
         explained = parts[[Cause.LIMIT, Cause.PAUSED, Cause.PICKUP]].sum(axis=0)
+        explained += move(Cause.BATCH, Cause.LIMIT, at_limit - explained)
         move(Cause.QUEUED, Cause.LIMIT, at_limit - explained)
 
     def occupants(self, rows: Ints) -> list[Occupant]:

@@ -47,16 +47,20 @@ def _waited(ledger: Ledger, rule: LimitRule, rows: Ints) -> Floats:
     ready, start, end = (t[rows] + shift for t in (attempts.ready, attempts.start, attempts.end))
     ran = ran[np.argsort(start[ran])]
     opens = start[ran]  # For each start, this becomes when the rate limit next allows a job.
+    # The jobs of a batched call start at the same instant. All but the first ride with it.
+    batched = np.array([line.task in ledger.max_waits for line in ledger.lines])
+    rides = batched[attempts.line[rows[ran]]] & (np.diff(opens, prepend=-1) == 0)
     if rule.rate:
-        paid_off = 0.0
+        paid_off = call_cost = 0.0
         range_ends = ((tenants[ran] + 1) * length - 1).tolist()
         for at, job in enumerate(attempts.job[rows[ran]].tolist()):
-            cost = ledger.costs.get(job, {}).get(rule.name, 1.0)
+            cost = ledger.costs.get(job, {}).get(rule.name, 0.0 if rides[at] else 1.0)
+            call_cost = cost + (call_cost if rides[at] else 0.0)
             same_tenant = at and range_ends[at] == range_ends[at - 1]
             paid_off = max(paid_off if same_tenant else 0.0, opens[at]) + cost / rule.rate
-            spare = max(0.0, (rule.burst or 0.0) - cost) / rule.rate
+            spare = max(0.0, (rule.burst or 0.0) - call_cost) / rule.rate
             opens[at] = max(opens[at], min(paid_off - spare, range_ends[at]))
-    running, spent = Spans(start[ran], end[ran]), Spans(start[ran], opens)
+    running, spent = Spans(start[ran[~rides]], end[ran[~rides]]), Spans(start[ran], opens)
     edges = edges_of(running, spent)
     full = running.depth(edges[:-1]) >= (rule.concurrency or np.inf)
     return area(edges, full | spent.cover(edges[:-1]), ready, start)
