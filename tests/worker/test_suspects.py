@@ -12,6 +12,7 @@ from sooner.dispatch.dispatcher import Dispatcher
 from sooner.insight.why import why
 from sooner.scheduling.planner import Capacity
 from sooner.scheduling.policies import Settings
+from sooner.waits import report
 from tests.servers import wait_for
 
 
@@ -84,9 +85,17 @@ def test_busy_worker_drains_for_a_suspect_and_fills_again_after_it(busy):
 def test_why_does_not_call_a_waiting_suspect_running(busy, store):
     told = str(why(store, "suspect"))
     assert "for 2 other jobs to end" in told and "running" not in told
+    assert why(store, "suspect").forecast.start is None
     busy.finish("short", "endless")
     assert busy.fill() == {"suspect"}
     assert "It has been running for" in why(store, "suspect").summary
+
+
+def test_report_names_the_wait_beside_slots_that_are_kept_empty_for_a_suspect(busy, store):
+    busy.fill()
+    busy.dispatcher.tick()
+    [row] = report(store, floor=0).by_task
+    assert row.causes["suspect"] > 0
 
 
 def test_suspect_does_not_wait_for_ever_behind_an_endless_job(busy):

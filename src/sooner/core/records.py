@@ -196,7 +196,7 @@ Scope = Literal["queue", "task", "tenant"]
 class Hold(Struct, array_like=True):
     """A span in which a worker could not start the jobs of a queue or a task."""
 
-    reason: Literal["gate", "limit"]
+    reason: Literal["gate", "limit", "suspect"]
     scope: Scope
     name: str
     since: float

@@ -195,6 +195,7 @@ class Dispatcher:
         if session.state != "serving":
             return []
         free, capacity = capacity.slots, self._suspects.narrow(capacity)
+        self._throttles.set_beside_suspect(bool(self._suspects.crowds))
         if self._suspects.waiting and (batches := self._suspects.start(session.clock())):
             return batches
         if self._suspects.crowds and self.paused and free:

@@ -13,7 +13,7 @@ from sooner.scheduling.division import SCARCE_SECONDS
 SAME_SPAN = 0.05  # a limit that closes again within this many seconds is recorded as never open
 ASK_AGAIN = 0.05  # the least time between two claims that new jobs prompt at a closed limit
 
-_Cause = tuple[Literal["gate", "limit"], Scope, str]
+_Cause = tuple[Literal["gate", "limit", "suspect"], Scope, str]
 
 
 class Throttles:
@@ -33,6 +33,7 @@ class Throttles:
                 self._tasks_of[limit.name].add(task)
         self._gated: set[str] = set()
         self._skipped: set[str] = set()
+        self._beside_suspect = False
         self._costed = {each.name for own in spec.limits.values() for each in own if each.costed}
         self._scarce: dict[str, float] = {}  # by shared limit: until when it counts as scarce
         self._closed_at = 0.0  # when a claim last found a limit closed
@@ -76,6 +77,12 @@ class Throttles:
             self._record(("gate", "queue", queue), queue in gated)
             self.unrecorded = True
         self._on_change(queues | tasks)
+
+    def set_beside_suspect(self, beside: bool) -> None:
+        """Record whether the worker keeps slots empty for a suspect. That holds up every queue."""
+        if beside != self._beside_suspect:
+            self._beside_suspect, self.unrecorded = beside, True
+            self._record(("suspect", "queue", ""), beside)
 
     def close_limits(self, closed: Mapping[LimitKey, float]) -> None:
         self.closed.update(closed)

@@ -28,6 +28,7 @@ class Cause(IntEnum):
     LIMIT = auto()
     BATCH = auto()
     RESERVED = auto()
+    SUSPECT = auto()
     NO_WORKER = auto()
     IDLE = auto()
     QUEUED = auto()
@@ -175,10 +176,12 @@ TABLE = {
         "reserved slots",
     ),
     "suspect": _backlog(
-        Cause.RESERVED,
-        "the free slots are kept empty beside a job that may have killed its earlier workers",
-        "Job {suspect} has been lost with several workers, so it runs with few neighbours or none. "
+        Cause.SUSPECT,
+        "free slots are kept empty beside job {suspect}, which may have killed its earlier workers",
+        "A job that has been lost with several workers runs with few neighbours or none. "
         "Add a worker, or cancel that job.",
+        "isolating a suspect",
+        headline="queue {queue} is behind, as slots are kept empty beside job {suspect}",
     ),
     "no_worker": Wording(
         Cause.NO_WORKER,

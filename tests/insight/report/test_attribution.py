@@ -43,6 +43,13 @@ def causes_of_job_0(*arguments, **fields):
     return by_cause(found.parts[:, found.ledger.attempts.job == 0].sum(axis=1))
 
 
+def test_slots_kept_empty_for_a_suspect_are_not_idle_unless_another_worker_has_room():
+    entries = [entry(0, MINE, 0, 10, 11), entry(1, MINE, 0, 0, 10)]
+    kept, workers = [(HoldKey(Cause.SUSPECT, "queue", "", 1), 0, 10)], [Worker(1, 0, 100, 4)]
+    assert causes_of_job_0(entries, workers, kept) == {"suspect": 10}
+    assert "suspect" not in causes_of_job_0(entries, [*workers, Worker(2, 0, 100, 1)], kept)
+
+
 def test_each_stretch_of_a_wait_gets_its_own_cause():
     entries = [
         entry(0, MINE, 0, 28.25, 30, due=1, ready=3, deferred=1)._replace(blocked=Cause.DEPENDENCY),

@@ -163,6 +163,8 @@ def slots_needed_now(store: Store, wait: float) -> dict[str, int]:
 def _running(seen: Snapshot, backlog: Backlog, job: JobDetail, no_end: str) -> Forecast:
     if any(claim.abandoned and claim.id == job.id for claim in seen.claims):
         return Forecast("held", reason="its worker is gone")
+    if seen.draining_for(job.id):
+        return Forecast("unknown", reason="it waits for its worker's other jobs to end")
     if seen.states.get(job.timing.worker or 0) == "silent":
         no_end = "its worker is not answering"
     elapsed = seen.now - (job.timing.started_at or seen.now)

@@ -59,7 +59,7 @@ class HoldKey(NamedTuple):
     cause: Cause
     scope: str  # This is "queue", "task" or "tenant".
     name: str
-    worker: int = 0  # The worker whose gate was closed; 0 for a pause or limit, which affect all.
+    worker: int = 0  # The worker with the closed gate or the suspect; 0 for a pause or a limit.
 
 
 class LedgerEntry(NamedTuple):

@@ -14,7 +14,7 @@ from sooner.insight.report.spans import Bools, Floats, Ints, Spans, StepFunction
 _STRIDE = 20  # A worker's pace at a moment is averaged over this many starts on each side of it.
 # What each of a worker's states means for a job, in the order of `_find_states`. Of the workers
 # that can take the job, the one whose state comes first here decides.
-_STATES = (Cause.IDLE, Cause.RESERVED, Cause.GATE, Cause.QUEUED, Cause.GATE)
+_STATES = (Cause.IDLE, Cause.RESERVED, Cause.SUSPECT, Cause.GATE, Cause.QUEUED, Cause.GATE)
 
 
 class Constraints(NamedTuple):
@@ -122,16 +122,18 @@ class SlotTimeline:
         return StepFunction(edges, causes)
 
     def _find_states(self, worker: Worker, background: bool, gated: str) -> list[Spans]:
-        """Give the times at which a worker was in each of five states.
+        """Give the times at which a worker was in each of six states.
 
-        In order: a slot is free; only a reserved slot is free; a slot is free, but the worker's
-        `gate` condition stops it taking from queue `gated`; it is not so stopped; it is alive.
+        In order: a slot is free; only a reserved slot is free; slots are kept empty for a suspect;
+        a slot is free, but the worker's `gate` condition stops it taking from queue `gated`; it is
+        not so stopped; it is alive.
         """
         attempts, rows = self._attempts, self.runs(worker)
-        life = Spans([worker.since], [worker.until])
-        gate = self._ledger.holds.get(HoldKey(Cause.GATE, "queue", gated, worker.id), Spans([], []))
+        life, never = Spans([worker.since], [worker.until]), Spans([], [])
+        gate = self._ledger.holds.get(HoldKey(Cause.GATE, "queue", gated, worker.id), never)
+        suspect = self._ledger.holds.get(HoldKey(Cause.SUSPECT, "queue", "", worker.id), never)
         running = Spans(attempts.start[rows], attempts.end[rows])
-        edges = edges_of(life, gate, running)
+        edges = edges_of(life, gate, suspect, running)
         at, slots = edges[:-1], worker.slots or 1
         alive, closed, full = life.cover(at), gate.cover(at), running.depth(at) >= slots
         room = ~full & ~self._between_jobs(rows, at, full)
@@ -140,7 +142,9 @@ class SlotTimeline:
             low = rows[self._background[attempts.line[rows]]]
             in_use = Spans(attempts.start[low], attempts.end[low]).depth(at)
             barred = in_use >= slots - worker.reserve
-        states = (room & ~closed & ~barred, ~full & ~closed & barred, room & closed, ~closed, alive)
+        kept, free = suspect.cover(at), ~full & ~closed
+        unused = (free & room & ~barred & ~kept, free & barred, free & kept, room & closed)
+        states = (*unused, ~closed, alive)
         return [Spans.where(edges, alive & state) for state in states]
 
     def _between_jobs(self, rows: Ints, at: Floats, full: Bools) -> Bools:

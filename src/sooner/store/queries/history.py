@@ -84,7 +84,7 @@ _BATCHES = f"SELECT batches {_SESSIONS} GROUP BY batches ORDER BY max(started_at
 # A worker extends its record of a closed gate or limit each time it renews its lease, so a record
 # that reaches a live worker's last renewal is still in force. It may be up to 5 s old.
 _HOLDS = """
-    SELECT reason, scope, hold.name, CASE reason WHEN 'gate' THEN worker ELSE 0 END, since,
+    SELECT reason, scope, hold.name, CASE reason WHEN 'limit' THEN 0 ELSE worker END, since,
         CASE WHEN until IS NULL OR lease_until > {now} AND until >= seen_at - :lag THEN {now}
             ELSE until END
     FROM sooner.hold LEFT JOIN sooner.worker_session AS holder ON holder.id {is hold.worker}
