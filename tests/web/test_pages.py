@@ -288,3 +288,15 @@ def test_a_job_that_ends_while_its_page_is_read_is_shown_in_one_state(api, monke
 
     monkeypatch.setattr(browsing, "listings", after_the_ack)
     assert "remote running Cancel job It has been running" in text(api, "/job", id="job")
+
+
+def test_a_batched_jobs_page_shows_the_calls_that_were_split(app, api):
+    @app.batched(retries=0)
+    def invert(numbers: list[int]) -> list[float]:
+        return [1 / number for number in numbers]
+
+    bad, good = invert.enqueue_many([(0,), (4,)])
+    run_jobs(app)
+    assert all(words in text(api, "/job", id=good.id) for words in ("split", "succeeded", "0.25"))
+    assert "ZeroDivisionError" in text(api, "/job", id=bad.id)
+    assert all(text(api, page) for page in PAGES)
