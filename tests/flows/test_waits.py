@@ -67,6 +67,27 @@ def test_messages_are_received_in_order_whenever_they_were_sent(app):
         job.send("n")
 
 
+def test_a_message_of_the_wrong_type_fails_its_call_and_a_retry_takes_the_next(app):
+    @app.task(retries=0)
+    def work() -> list:
+        try:
+            first = sooner.receive("ok", type=bool)
+        except sooner.InvalidInput as error:
+            first = str(error)
+        return [first, sooner.receive("ok", type=bool)]
+
+    job = work.enqueue()
+    for value in ("yes", "yes", True):
+        job.send("ok", value)
+    run_jobs(app, resume_every_step=True)
+    with pytest.raises(sooner.JobFailed, match="the message 'ok' must be bool"):
+        job.result(0)
+    job.retry()
+    run_jobs(app, resume_every_step=True)
+    assert job.result(0) == ["the message 'ok' must be bool, got str", True]
+    assert [step.state for step in job.steps()] == ["raised", "succeeded"]
+
+
 def test_a_message_that_races_the_suspension_wakes_the_job(app, monkeypatch):
     @app.task
     def work() -> int:

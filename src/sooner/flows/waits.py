@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, Self, TypeVar, overload
 
@@ -198,26 +198,30 @@ class _Receive(_Call):
             self._time_out()  # Sooner 0.2 stored a timeout as no result and no error
 
     def finish(self) -> None:
-        if self.message:
-            self.entry.name, self.entry.result = (
-                self.message.name,
-                self._to_store(self.message.value),
-            )
-        else:
-            self._time_out()
-
-    def _to_store(self, text: str) -> str:
-        """Encrypt what the flow reads as secrets, since a sender may have given plain JSON."""
-        with suppress(Exception):  # If the message does not fit its type, `value` says so.
-            if secret_names("", self._type, []):
-                return MESSAGES.encode(ValueCodec(self._type).decode(text.encode())).decode()
-        return text
+        """A message that does not fit is the call's exception, so a retry takes the next one."""
+        if not self.message:
+            return self._time_out()
+        self.entry.name, text = self.message.name, self.message.value
+        try:
+            if self._type is not Any:
+                value = ValueCodec(self._type).decode(text.encode())
+                if secret_names("", self._type, []):  # a sender may have given plain JSON
+                    text = MESSAGES.encode(value).decode()
+        except Unfit as error:
+            return self._raise(self._unfit(error))
+        except Exception:  # such as a missing key, which `value` meets again
+            pass
+        self.entry.result = text
 
     def _time_out(self) -> None:
-        names = " or ".join(map(repr, self.names))
-        job = self.flow.run.claim.id
-        self.error = TimeoutError(f"no message {names} was sent to job {job} in time")
-        self.entry.error = exceptions.encode(self.error)
+        names, job = " or ".join(map(repr, self.names)), self.flow.run.claim.id
+        self._raise(TimeoutError(f"no message {names} was sent to job {job} in time"))
+
+    def _raise(self, error: Exception) -> None:
+        self.error, self.entry.error = error, exceptions.encode(error)
+
+    def _unfit(self, error: Unfit) -> InvalidInput:
+        return InvalidInput(f"the message {self.entry.name!r}{error}")
 
     def value(self) -> Any:
         text, type_ = (self.entry.result or "").encode(), self._type
@@ -225,7 +229,7 @@ class _Receive(_Call):
             with self.decoding():
                 return decode_untyped(text) if type_ is Any else ValueCodec(type_).decode(text)
         except Unfit as error:
-            raise InvalidInput(f"the message {self.entry.name!r}{error}") from None
+            raise self._unfit(error) from None
 
 
 class _Join(_Call):

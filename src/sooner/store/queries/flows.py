@@ -273,17 +273,22 @@ def _state(entry: Entry, run: _Run) -> StepState:
     if entry.finished:
         if entry.result is not None and not entry.error:
             return "succeeded"
-        if entry.kind == "receive":
-            return "timed out"
-        return "raised" if entry.error else "cancelled" if entry.interrupted else "succeeded"
+        if entry.error or entry.kind == "receive":  # Sooner 0.2 stored no error for a timeout
+            return _failure(entry)
+        return "cancelled" if entry.interrupted else "succeeded"
     if entry.attempt == run.attempt and not run.ended:
         if entry.kind == "step" and run.running:
             return "running"
         if entry.kind != "step" and (run.running or run.resumes):
             return "waiting"
     if entry.error:  # the call's error ended an attempt, and a retry will make the call again
-        return "timed out" if entry.kind == "receive" else "raised"
+        return _failure(entry)
     return "cut off" if entry.kind == "step" and entry.attempt in run.stopped else "unfinished"
+
+
+def _failure(entry: Entry) -> StepState:
+    type_ = json.decode(entry.error)["type"] if entry.error else "TimeoutError"
+    return "timed out" if (entry.kind, type_) == ("receive", "TimeoutError") else "raised"
 
 
 def _step(entry: Entry, run: _Run, decode: Decode | None) -> Step:
