@@ -200,6 +200,8 @@ def test_a_job_whose_only_worker_is_leaving_gets_one_answer(store, leaving, word
         assert f"every worker that takes queue default {words}" in told.lower()
     assert (found.cause, coming.status, alert.jobs) == ("no_worker", "held", 1)
     assert (now.unserved, now.queues[0].workers) == ({"work": 1}, 0)
+    if busy:
+        assert ("worker is not answering" in why(store, "last").summary) == (leaving == "silent")
 
 
 def test_a_cheap_job_behind_a_costly_one_waits_for_the_limit_that_holds_its_line(store):

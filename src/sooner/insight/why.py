@@ -11,7 +11,7 @@ from sooner.codec.secrets import masked
 from sooner.core.attempts import DRAIN_SECONDS, Failure
 from sooner.core.limits import EVERYONE
 from sooner.core.records import AttemptRecord, Progress, State
-from sooner.insight.causes import FAMILIES, Cause
+from sooner.insight.causes import ADVICE, FAMILIES, Cause
 from sooner.insight.forecast.forecasts import FINISHED, Ahead, Forecast, outlook
 from sooner.insight.obstacles import lasting_obstacle, obstacle
 from sooner.insight.report.attribution import Attribution, Occupant
@@ -174,6 +174,8 @@ def why(store: Store, job_id: str) -> Explanation:
     else:
         found.run = None if seen else found.run_so_far
         found.summary = _outcome(found)
+        if seen and seen.states.get(job.timing.worker or 0) == "silent":
+            found.summary += f" But its worker is not answering. {ADVICE['silent']}"
     return found
 
 
