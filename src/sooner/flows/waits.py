@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, Self, TypeVar, overload
 
@@ -185,7 +185,7 @@ def _sleeps(seconds: checks.Seconds) -> Iterable[_Call]:
 
 class _Receive(_Call):
     def __init__(self, names: Iterable[str], timeout: Timeout, type_: Any = Any) -> None:
-        self._type = type_
+        self._codec = None if type_ is Any else ValueCodec(type_)
         seconds = None if timeout is None else checks.seconds(timeout, "timeout")
         if isinstance(names, str) or not isinstance(names, Iterable):
             raise InvalidInput(f"receive_any() takes a list of names, got {names!r:.60}")
@@ -199,19 +199,23 @@ class _Receive(_Call):
 
     def finish(self) -> None:
         """A message that does not fit is the call's exception, so a retry takes the next one."""
-        if not self.message:
-            return self._time_out()
-        self.entry.name, text = self.message.name, self.message.value
-        try:
-            if self._type is not Any:
-                value = ValueCodec(self._type).decode(text.encode())
-                if secret_names("", self._type, []):  # a sender may have given plain JSON
-                    text = MESSAGES.encode(value).decode()
-        except Unfit as error:
-            return self._raise(self._unfit(error))
-        except Exception:  # such as a missing key, which `value` meets again
-            pass
-        self.entry.result = text
+        if self.message:
+            self.entry.name = self.message.name
+            try:
+                self.entry.result = self._to_store(self.message.value)
+            except Unfit as error:
+                self._raise(self._unfit(error))
+        else:
+            self._time_out()
+
+    def _to_store(self, text: str) -> str:
+        """Check a message, and encrypt its secrets, since a sender may have given plain JSON."""
+        if self._codec:
+            with suppress(MissingKey):  # `value` meets this again, and leaves the job to others
+                value = self._codec.decode(text.encode())
+                if secret_names("", self._codec.type, []):
+                    return MESSAGES.encode(value).decode()
+        return text
 
     def _time_out(self) -> None:
         names, job = " or ".join(map(repr, self.names)), self.flow.run.claim.id
@@ -224,10 +228,10 @@ class _Receive(_Call):
         return InvalidInput(f"the message {self.entry.name!r}{error}")
 
     def value(self) -> Any:
-        text, type_ = (self.entry.result or "").encode(), self._type
+        text = (self.entry.result or "").encode()
         try:
             with self.decoding():
-                return decode_untyped(text) if type_ is Any else ValueCodec(type_).decode(text)
+                return self._codec.decode(text) if self._codec else decode_untyped(text)
         except Unfit as error:
             raise self._unfit(error) from None
 
