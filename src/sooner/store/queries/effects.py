@@ -77,10 +77,12 @@ def effect_of(session: Session, action: Action, selection: Selection) -> Effect:
     def ask(sql: str, **more: object) -> list[Any]:
         return session.column(sql % parts, **parameters, **more)
 
-    effect = Effect(ask(f"SELECT count(*) {_CHOSEN}")[0], [])
     if action == "cancel":
-        [effect.running] = ask(f"SELECT count(*) {_CHOSEN} AND {_STARTED}")
-        effect.dependent_ids = ask(_FOLDED)
+        counts = f"SELECT count(*), count(*) FILTER (WHERE {_STARTED}) {_CHOSEN}"
+        [(jobs, started)] = session.query(counts % parts, **parameters)
+        effect = Effect(jobs, ask(_FOLDED) if started else [], started)
+    else:
+        effect = Effect(ask(f"SELECT count(*) {_CHOSEN}")[0], [])
     if action == "delete" and session.value(_ANY_LINK):
         effect.needed = len(still_needed(session, set(ask(f"SELECT seq {_CHOSEN}"))))
         effect.jobs = max(0, effect.jobs - effect.needed)

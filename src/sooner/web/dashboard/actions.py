@@ -94,15 +94,16 @@ def act(app: App, form: QueryParams) -> str | None:
 
 def _change_jobs(app: App, form: QueryParams) -> str | None:
     action, chosen = read(form)
+    if not (chosen.ids or chosen.cause or "confirmed" in form):
+        return None  # The page that asks will count them, which takes long in a large store.
     with app.store.db.session() as session:
         effect = effect_of(session, action, chosen)
     counted = number(form, "count") or len(chosen.ids or ())
     if "confirmed" in form:
         must_ask = effect.dependents > number(form, "confirmed")
     else:
-        bulk = not chosen.ids and not chosen.cause
         others = effect.dependents or effect.released or effect.members or effect.flow_ids
-        must_ask = bulk or action in ("delete", "restart") or bool(others)
+        must_ask = action in ("delete", "restart") or bool(others)
     if effect.jobs > counted or ((effect.jobs or effect.needed) and must_ask):
         return None
     control = app.store.control
