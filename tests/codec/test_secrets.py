@@ -5,10 +5,13 @@ import subprocess
 import sys
 from dataclasses import dataclass
 from typing import Any
+from urllib.parse import quote, quote_plus
 
+import httpx
 import msgspec
 import pydantic
 import pytest
+import requests
 from pydantic import SecretBytes, SecretStr
 
 import sooner
@@ -209,6 +212,20 @@ def test_each_job_of_a_batch_has_its_own_secret_hidden_in_its_error(embedded):
     )
     run_jobs(embedded, fast_forward=True)
     assert all("ValueError: [hidden]" in job.refresh().error.traceback for job in jobs)
+    assert "xyzzy" not in dump(embedded.store)
+
+
+@pytest.mark.parametrize("key", ["xyzzy/+ é=", "xyzzy 100%", "xyzzy@a|b^c"])
+def test_a_secret_is_hidden_however_a_library_puts_it_in_a_url(embedded, key):
+    @embedded.task(retries=0)
+    def fetch(secret: Secret) -> None:
+        url = f"https://shop.test/{(text := secret.get_secret_value())}?key={text}"
+        prepared = requests.Request("GET", url).prepare()
+        raise ValueError(str(httpx.URL(url)), prepared.url, quote(text), quote_plus(text, "/"))
+
+    job = fetch.enqueue(Secret(key))
+    run_jobs(embedded)
+    assert job.refresh().error.message.count("[hidden]") == 6
     assert "xyzzy" not in dump(embedded.store)
 
 

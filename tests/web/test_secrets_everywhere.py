@@ -137,6 +137,8 @@ def test_a_secret_shows_in_no_store_log_trace_page_or_output(project, serve, mon
     for route in api.site._router.routes:
         for path, query in readings(route, ids[:2] if "events" in route.path else ids):
             shown += [api.get(path, params=query).text] if "GET" in route.methods else []
+    for path in ("value?part=steps", "value?part=result", "confirm?action=delete"):
+        shown += [api.get(f"/{path}&id={id_}").raise_for_status().text for id_ in ids]
     assert "[hidden]" in api.get("/job", params={"id": ids[3]}).text.rpartition("</style>")[2]
     assert ids[0] not in api.get("/jobs", params={"text": "xyzzy"}).text
     assert not [text for text in shown if "$secret:" in text]

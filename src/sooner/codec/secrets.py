@@ -159,7 +159,10 @@ def remember(value: str | bytes) -> None:
 def found_in(text: str) -> dict[bytes, set[str]]:
     """Return the running job's secrets that a text holds, each with the spellings that it has."""
     known = dict(seen.get() or {})  # another thread may be adding one
-    found = {data: {form for form in forms if form in text} for data, forms in known.items()}
+    found = {
+        data: {form for form in forms if form in text} | _in_urls(data, text)
+        for data, forms in known.items()
+    }
     return {data: forms for data, forms in found.items() if forms}
 
 
@@ -170,22 +173,26 @@ def scrubbed(text: str) -> str:
 
 
 def _spellings(data: bytes) -> set[str]:
-    """List how a repr, JSON or a URL spells a secret, and its lines, which a traceback indents."""
+    """List how a repr or JSON spells a secret, and its lines, which a traceback indents."""
     from json import dumps
-    from urllib.parse import quote, quote_plus
 
     text = data.decode(errors="surrogateescape")
     lines = (line for line in text.splitlines() if len(line) >= 16)
     escaped = repr(text)[1:-1], repr(data)[2:-1], dumps(text)[1:-1]
-    return {
-        text,
-        text.strip(),
-        *lines,
-        *escaped,
-        quote(data),
-        quote(data, ""),
-        quote_plus(data),
-    } - {""}
+    return {text, text.strip(), *lines, *escaped} - {""}
+
+
+def _in_urls(data: bytes, text: str) -> set[str]:
+    """Find a secret with any of its characters percent-encoded, as libraries differ on which."""
+    from urllib.parse import unquote
+
+    secret = data.decode(errors="surrogateescape")
+    plain = unquote(text.replace(secret, ""), errors="surrogateescape")
+    if not secret or secret.replace("+", " ") not in plain.replace("+", " "):
+        return set()  # The pattern below is slow to compile.
+    codes = (letter.encode(errors="surrogateescape").hex("%") for letter in secret)
+    letters = ("[ +]" if letter == " " else re.escape(letter) for letter in secret)
+    return set(re.findall("".join(map("(?:(?i:%{})|{})".format, codes, letters)), text))
 
 
 def _encrypt(nonce: bytes, data: bytes, key_id: str | None = None) -> str:
