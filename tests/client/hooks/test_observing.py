@@ -172,16 +172,23 @@ def test_attempts_that_end_with_their_process_each_get_one_span(local):
     run_script(local, dedent(FIRST_ATTEMPT_TIMED) + KILLED)
     local.drain()
 
-    send, *spans = sorted(map(json.loads, local.notes("otel")), key=lambda s: s["start_time"])
+    def in_order(notes, number):
+        """A thread makes a killed attempt's span, maybe after the next attempt has begun."""
+        return sorted(map(json.loads, local.notes(notes)), key=lambda s: number(s["attributes"]))
+
+    send, *spans = in_order("otel", lambda each: each.get("sooner.attempt", 0))
     assert {span["parent_id"] for span in spans} == {send["context"]["span_id"]}
     assert [
         (each["sooner.attempt"], each["sooner.outcome"], each.get("error.type"))
         for each in (span["attributes"] for span in spans)
     ] == [(1, "timeout", "Timeout"), (2, "crashed", "Crashed"), (3, "succeeded", None)]
 
-    _, publish, *spans = sorted(
-        map(json.loads, local.notes("sentry")), key=lambda span: span["start_timestamp"]
-    )
+    def retry_count(attributes):
+        if "messaging.system" not in attributes:  # the request's span
+            return -2
+        return attributes.get("messaging.message.retry.count", {"value": -1})["value"]
+
+    _, publish, *spans = in_order("sentry", retry_count)
     assert publish["attributes"]["sentry.op"]["value"] == "queue.publish"
     assert {span["parent_span_id"] for span in spans} == {publish["span_id"]}
     assert [span["status"] for span in spans] == ["error", "error", "ok"]
