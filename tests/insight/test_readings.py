@@ -185,6 +185,16 @@ def test_slots_are_too_few_only_if_more_are_needed(fleet, jobs, too_few):
     assert (now.queues[0].slots_needed[60] > 10) == too_few
 
 
+@pytest.mark.parametrize(("others", "named"), [("a", True), ("ab", False)])
+def test_a_task_is_said_to_fill_the_slots_only_if_it_has_most_of_them(store, others, named):
+    driver = staging.fleet(store, slots=2 + len(others))
+    for number, task in enumerate(["work", "work", *others]):
+        driver.start(f"job{number}", task=task)
+    driver.add("waiting")
+    staging.later(driver, 5)
+    assert ("above all with work" in status(store).alerts[0].advice) == named
+
+
 def test_a_hold_on_one_tenant_is_shown_whether_or_not_its_jobs_wait(fleet):
     fleet.start(2, limit=LimitRule("crm", rate=100, per_tenant=True))
     fleet.store.limits.hold("crm", 120, "acme")

@@ -223,6 +223,8 @@ def _slots(seen: Snapshot, line: Waiting, needed: Mapping[str, int] | None) -> O
         specs = [worker.spec for worker in slots.open.values()]
         shared = (n for q, n in (needed or {}).items() if any(s.takes_queue(q) for s in specs))
         key = "enough_slots" if needed and sum(shared) <= slots.total else "slots"
+    # With no majority, the commonest task would change at each reading.
+    most = (task for task, jobs in slots.tasks.items() if 2 * jobs > slots.tasks.total())
     several = f"all {slots.total} slots that can run it are"
     return worded(
         key,
@@ -232,5 +234,5 @@ def _slots(seen: Snapshot, line: Waiting, needed: Mapping[str, int] | None) -> O
         busy=busy,
         suspect=slots.suspect,
         total=slots.total,
-        mostly="".join(f", above all with {task}" for task, _ in slots.tasks.most_common(1)),
+        mostly="".join(f", above all with {task}" for task in most),
     )
