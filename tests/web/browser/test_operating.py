@@ -186,3 +186,15 @@ def test_a_limit_links_only_to_the_jobs_that_it_holds(app, page, visit):
     later(driver, 5)
     visit().get_by_role("link", name="See the jobs of work, big").click()
     expect(page.locator("tbody .tag")).to_have_text(["big"])
+
+
+def test_counts_agree_with_the_slots_and_with_what_a_delete_will_take(app, api, page, visit):
+    driver = fleet(app.store, slots=2)
+    for number in range(3):  # a slot is refilled before its last job's end is stored
+        driver.start(f"job{number}", tenant="acme")
+    expect(visit().locator("#tenants [data-key=acme] .figure").first).to_have_text("2")
+    needed, _ = fail(api, "boom", "boom")
+    api.submit(after=[needed], even_if_failed=True)
+    press(visit("failed"), "Delete these 2…")
+    expect(page.locator("h1")).to_have_text("Delete 1 job for good?")
+    expect(page.locator(".warnings")).to_contain_text("leaves out 1 selected job")
