@@ -100,7 +100,8 @@ def _median_latency(trial: Trial, count: int) -> float:
 
 def _start_celery(trial: Trial, pool: str) -> None:
     worker = CELERY.worker.format(module=CELERY_APP)
-    trial.start_worker(f"{worker} {pool} --prefetch-multiplier 0 --loglevel INFO")
+    # Celery's command takes a multiplier of 0, which should mean no limit, as its default of 4.
+    trial.start_worker(f"{worker} {pool} --prefetch-multiplier 2000 --loglevel INFO")
 
 
 def _celery_drain(bench: Bench, pool: str) -> float:
