@@ -171,6 +171,8 @@ class Worker:
             dispatcher.report(outcome for outcome, _ in ended)
             dispatcher.settle()
             self._put_to_sleep(ended)
+        if dispatcher.listener:  # Virtual seconds would pass while a notification is on its way.
+            dispatcher.listener.catch_up()
         dispatcher.tick(stopping=self.stopping)
         if now >= self.refill_at and not self.stuck:
             self.refill_at, room = 0.0, Capacity(self._slots - len(self._running))

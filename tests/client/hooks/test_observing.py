@@ -14,6 +14,7 @@ from opentelemetry.trace import SpanKind, StatusCode
 import sooner
 from sooner.integrations import opentelemetry
 from sooner.testing import run_jobs
+from tests.servers import wait_for
 from tests.worker.patches import FIRST_ATTEMPT_TIMED, ONCE_BEGUN
 
 LOGGING = """
@@ -134,6 +135,9 @@ class Notes(sentry_sdk.Transport):
             if item.type == "span":
                 for span in item.payload.json["items"]:
                     note("sentry", json.dumps(span))
+                # The SDK's thread may still be here as its process exits, so the script waits.
+                if len((HERE / "sentry.notes").read_text().splitlines()) >= 2:
+                    (HERE / "sent.allowed").touch()
 
 class Exporter(ConsoleSpanExporter):
     def export(self, spans):
@@ -156,6 +160,8 @@ def unlucky():
 if __name__ == "__main__":
     with sentry_sdk.start_span(name="request"):
         unlucky.enqueue()
+    sentry_sdk.flush()
+    until("sent")
 """
 
 
@@ -170,7 +176,10 @@ def run_script(local, source):
 
 def test_attempts_that_end_with_their_process_each_get_one_span(local):
     run_script(local, dedent(FIRST_ATTEMPT_TIMED) + KILLED)
-    local.drain()
+    worker = local.worker()
+    wait_for(lambda: len(local.notes("sentry")) >= 5)
+    worker.terminate()
+    assert worker.wait(30) == 0
 
     def in_order(notes, number):
         """A thread makes a killed attempt's span, maybe after the next attempt has begun."""
