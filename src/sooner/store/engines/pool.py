@@ -5,7 +5,6 @@ import os
 import threading
 import weakref
 from collections import deque
-from contextlib import suppress
 from time import monotonic
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -65,10 +64,10 @@ class Pool(Generic[C]):
                 connection.close()
             elif connection:
                 self._idle.append((connection, now))
-                if self._to_server and not self._timer:
-                    self._close_unused()
             if self._line or self._forking:
                 self._changed.notify_all()
+        if connection and self._to_server and not self._timer:
+            self._set_timer()
 
     def widen(self, seconds: float) -> None:
         self.wide_until = max(self.wide_until, monotonic() + seconds)
@@ -109,19 +108,27 @@ class Pool(Generic[C]):
             self._line.remove(borrower)
             self._changed.notify_all()
 
+    def _set_timer(self) -> None:
+        with self._lock:
+            if self._timer or self._forking or not self._idle:
+                return
+            seconds = self._idle[0][1] + self._keep_for - monotonic()
+            timer = self._timer = threading.Timer(seconds, self._close_unused)
+        timer.name, timer.daemon = "sooner-idle", True
+        # Starting a thread switches greenlets, so it must happen outside the lock: a lock that was
+        # made before gevent patched the process does not keep greenlets apart.
+        try:
+            timer.start()
+        except RuntimeError:  # no thread can start while the interpreter exits
+            self._timer = None
+
     def _close_unused(self) -> None:
         """Close the connections that have been idle too long, and set a timer for the next."""
         with self._lock:
             while self._idle and monotonic() >= self._idle[0][1] + self._keep_for:
                 self._idle.pop(0)[0].close()
             self._timer = None
-            if self._idle and not self._forking:
-                seconds = self._idle[0][1] + self._keep_for - monotonic()
-                timer = threading.Timer(seconds, self._close_unused)
-                timer.name, timer.daemon = "sooner-idle", True
-                with suppress(RuntimeError):  # no thread can start while the interpreter exits
-                    timer.start()
-                    self._timer = timer
+        self._set_timer()
 
     # No connection may cross a fork: a child that merely inherits an open SQLite file believes that
     # it holds its parent's locks, even on connections of its own. So a fork first closes the idle
@@ -132,7 +139,7 @@ class Pool(Generic[C]):
             self._forking, timer = True, self._timer
             self._changed.wait_for(lambda: self._to_server or not self._borrowers)
             self.close()
-        if timer:
+        if timer and timer.is_alive():
             timer.join(1.0)  # Python warns of a fork in a process that has other threads
 
     def after_fork(self, *, child: bool) -> None:
