@@ -2,11 +2,14 @@
 
 from contextlib import closing
 
+import pytest
 from playwright.sync_api import expect
 
 from sooner.core.limits import LimitRule
 from sooner.core.records import Selection
+from sooner.store.fleet.schedules import ScheduleRow
 from tests.insight.fleet import Act, Fleet
+from tests.web import staging
 
 
 def test_the_overview_names_each_incident_in_turn(app, page, visit, monkeypatch):
@@ -51,8 +54,38 @@ def test_the_overview_names_each_incident_in_turn(app, page, visit, monkeypatch)
         fleet.acts["flow"] = Act(1, "suspended", 0.2)
         fleet.add(12, task="flow")
         expect(after(2).get_by_role("link", name="Drains in")).to_contain_text("unknown")
+        expect(page.locator("#queues td.figure").nth(2)).to_have_text("unknown")  # their work
+        fleet.acts["flow"] = lambda claim: Act(1, "suspended", 0.2) if claim.attempt < 3 else Act(1)
+        fleet.drain()
+        expect(visit("tasks").locator("[data-key=flow]")).to_contain_text("between waits")
+        visit()
 
         fleet.workers[-1].stop()
         app.store.control.cancel(Selection(states=("ready", "blocked", "scheduled")))
         app.cron("0 3 * * *", name="nightly")(lambda: None)
         expect(after(1)).to_contain_text("No worker is running")
+
+
+def test_a_busy_limit_reads_the_same_at_each_update(app, page, visit, monkeypatch):
+    with closing(Fleet(app.store, monkeypatch)) as fleet:
+        fleet.acts["work"] = Act(0.2)
+        fleet.start(16, gap=0.02, limit=LimitRule("api", concurrency=2))
+        fleet.add(500)
+        fleet.run(4.14)
+        running = set()
+        for now in fleet.readings(6, every=0.016):
+            running.add(now.running)
+            expect(visit().locator("#now")).to_contain_text("Raise the limit if")
+            expect(page.locator("#limits td.figure").last).to_have_text(str(now.jobs["ready"]))
+            drains_in = page.get_by_role("link", name="Drains in").locator("b").inner_text()
+            seconds = now.jobs["ready"] * 0.11
+            assert float(drains_in.removesuffix(" s")) == pytest.approx(seconds, rel=0.15)
+        assert running == {0, 2}  # one reading fell between two jobs
+
+
+def test_a_missed_tick_is_no_all_clear(app, page, visit):
+    staging.fleet(app.store, slots=1, tasks=("other",))
+    row = ScheduleRow("nightly", "0 3 * * *", "UTC", "report", "{}", "{}")
+    app.store.schedules.save(row, lambda now: now - 7200)
+    expect(now := visit().locator("#now")).to_contain_text("A schedule of report was due 2 h ago")
+    expect(now).not_to_contain_text("Nothing is holding")

@@ -34,6 +34,21 @@ def test_deleting_the_404s_names_them_and_leaves_the_429s(app, page, visit):
     assert app.store.jobs.counts()["failed"] == 3
 
 
+def test_missing_keys_are_told_apart_and_an_error_that_moved_is_not(app, api, page, visit):
+    @app.task(retries=0)
+    def look_up(key: str) -> None:
+        raise KeyError(key)
+
+    look_up.enqueue_many([("email",)] * 4 + [("phone",)] * 3)
+    run_jobs(app)
+    fail(api, "no paper", line=9)
+    fail(api, "no paper", line=10)
+    cards = visit("failed").locator(".cause")
+    expect(cards).to_contain_text(["email", "phone", "no paper"])
+    retries = cards.get_by_role("button", name="Retry these")
+    expect(retries).to_have_text([f"Retry these {jobs}" for jobs in (4, 3, 2)])
+
+
 def test_an_operator_finds_a_waiting_flow_reads_its_steps_and_approves_it(app, page, visit):
     @sooner.step
     def quote(number: int) -> dict[str, int]:
@@ -84,7 +99,12 @@ def test_a_failed_child_comes_first_and_its_retry_offers_to_retry_its_flow(app, 
 
     job = whole.enqueue()
     run_jobs(app)
+    slow = app.store.jobs.find(Selection(task=part.name), limit=9)[-1].id
+    app.store.db.query(
+        "UPDATE sooner.job SET finished_at = started_at + 90 WHERE id = :id", id=slow
+    )
     children = visit(f"job?id={job.id}").locator("#members")
+    expect(children.get_by_text("The slowest took")).to_contain_text(slow)
     expect(page.locator(".lead")).to_contain_text("It failed at join")
     expect(children.locator(".chips a")).to_have_text(["34 succeeded", "1 failed"])
     expect(children.locator("tbody tr").first).to_contain_text("ZeroDivisionError")
