@@ -161,5 +161,9 @@ def test_c_code_is_named_only_if_it_keeps_the_gil(local):
     """)
     shop.hashes.enqueue_many([()] * 6)
     assert "process=True" not in local.drain()
-    shop.matches.enqueue()
-    assert "shop.matches has held the GIL" in local.drain()
+
+    def named():  # a job can end before the watching thread has had the GIL to note its wait
+        shop.matches.enqueue()
+        return "shop.matches has held the GIL" in local.drain()
+
+    wait_for(named, 60)
