@@ -158,12 +158,11 @@ def test_c_code_is_named_only_if_it_keeps_the_gil(local):
             end, length = time.thread_time() + 0.6, 22
             while time.thread_time() < end:
                 re.match("(a+)+$", "a" * (length := length + 1) + "b")
+            end = time.thread_time() + 0.03  # so that the watching thread can note its last wait
+            while time.thread_time() < end:
+                pass
     """)
     shop.hashes.enqueue_many([()] * 6)
     assert "process=True" not in local.drain()
-
-    def named():  # a job can end before the watching thread has had the GIL to note its wait
-        shop.matches.enqueue()
-        return "shop.matches has held the GIL" in local.drain()
-
-    wait_for(named, 60)
+    shop.matches.enqueue()
+    assert "shop.matches has held the GIL" in local.drain()

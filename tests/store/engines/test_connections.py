@@ -187,23 +187,22 @@ def test_a_proxy_that_keeps_sessions_gets_notifications_and_prepared_statements(
         assert pooled or wait_for(listener.read)
 
 
-def test_a_pooler_that_changes_to_transaction_mode_costs_at_most_one_call(postgres, schema):
+def test_a_pooler_that_changes_to_transaction_mode_costs_one_call(postgres, schema):
     with (
         or_skip(),
         PgBouncer(postgres, "session") as pooler,
         closing(open_store(f"{pooler.url}?schema={schema}")) as store,
     ):
         store.enqueue([job("a")])
+        # Reads send no notification, which could be the first to meet the change.
+        assert store.jobs.get("a")
         console = pooler.url.rpartition("/")[0] + "/pgbouncer"
         with psycopg.connect(console, autocommit=True) as operator:
             operator.execute("SET pool_mode = 'transaction'")
             operator.execute("RECONNECT")
-        refusals = []  # there is none if a notification is the first to meet the change
-        for id_ in "bcd":
-            try:
-                store.enqueue([job(id_)])
-            except StoreUnavailable as error:
-                refusals.append(str(error))
-        assert len(refusals) <= 1 and all("stopped keeping sessions" in text for text in refusals)
-        assert len(store.jobs.get_many(set("bcd"))) == 3 - len(refusals)
+        with pytest.raises(StoreUnavailable, match="stopped keeping sessions"):
+            store.jobs.get("a")
+            store.jobs.get("a")  # the pooler may switch only after a client's transaction
+        store.enqueue([job(id_) for id_ in "bcd"])
+        assert len(store.jobs.get_many(set("bcd"))) == 3
         assert not store.db.query("SELECT 1 FROM pg_prepared_statements")
