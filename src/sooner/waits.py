@@ -7,11 +7,12 @@ from collections.abc import Iterable, Mapping
 
 from msgspec.structs import asdict
 
+from sooner.insight.explanation import Explanation
 from sooner.insight.logs.reader import read_logs
 from sooner.insight.report.stored import read_store
 from sooner.insight.report.summary import summarize
 from sooner.insight.report.terminal import Report
-from sooner.insight.why import Explanation, why
+from sooner.insight.why import why
 from sooner.store import Store
 from sooner.support.reading import Source
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from markupsafe import Markup
 
 from sooner.insight.causes import FAMILIES, LABELS
+from sooner.insight.explanation import TimelineEntry
 from sooner.insight.report.summary import Series, TaskRow
-from sooner.insight.why import TimelineEntry
 from sooner.pages import plots, render
 from sooner.pages.axes import SECONDS, Axis, Unit
 from sooner.store.queries.browsing import Traffic

@@ -23,10 +23,11 @@ from sooner.codec.codecs import unwrap
 from sooner.core.records import STATES, Selection
 from sooner.dispatch.services.scheduler import declared
 from sooner.errors import InvalidInput
+from sooner.insight.explanation import FlowState
 from sooner.insight.forecast.forecasts import USUAL_WAIT
 from sooner.insight.schedules import ScheduleStatus, listed, statuses
 from sooner.insight.status import KindStatus, Status, mean_by_runs
-from sooner.insight.why import FlowState, why
+from sooner.insight.why import why
 from sooner.store.engines.database import Session
 from sooner.store.jobs import failures
 from sooner.store.queries import browsing, job_detail
