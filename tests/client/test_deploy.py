@@ -10,7 +10,7 @@ import pydantic
 import pytest
 
 import sooner
-from sooner.codec.codecs import Codec
+from sooner.codec.calls import Codec
 from sooner.core.records import WorkerSpec
 from sooner.insight.status import status
 from sooner.store.jobs import unserved

@@ -17,7 +17,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import sooner
-from sooner.codec.codecs import Codec
+from sooner.codec.calls import Codec
 from sooner.testing import run_jobs
 
 

@@ -16,7 +16,8 @@ from pydantic import SecretBytes, SecretStr
 
 import sooner
 from sooner import Secret
-from sooner.codec.codecs import Codec, ValueCodec
+from sooner.codec.calls import Codec
+from sooner.codec.codecs import ValueCodec
 from sooner.scheduling.auto.arguments import NOTHING, read_all
 from sooner.testing import run_jobs
 from tests.dumps import dump

@@ -24,7 +24,8 @@ import pytest
 import typing_extensions
 
 import sooner
-from sooner.codec.codecs import Codec, Unfit, ValueCodec
+from sooner.codec.calls import Codec
+from sooner.codec.codecs import Unfit, ValueCodec
 from sooner.testing import run_jobs
 
 T = TypeVar("T")

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 from msgspec import Raw
 
 from sooner.client.hooks import Hooks
-from sooner.codec.codecs import Codec, decode_untyped
+from sooner.codec.calls import Codec
+from sooner.codec.codecs import decode_untyped
 from sooner.core.records import NewJob
 from sooner.errors import StoreError
 from sooner.scheduling.auto import arguments

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from sooner.client.context import job_for
 from sooner.client.job import Job, running
 from sooner.client.producer import InsertBatch, Producer
-from sooner.codec.codecs import Codec
+from sooner.codec.calls import Codec
 from sooner.codec.items import ItemCodec
 from sooner.codec.secrets import MissingKey, compared
 from sooner.core import checks, metadata

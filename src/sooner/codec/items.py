@@ -7,7 +7,8 @@ from types import UnionType
 from typing import Annotated, Any, Union, get_args, get_origin
 
 from sooner.codec.annotations import signature_of
-from sooner.codec.codecs import Codec, ValueCodec
+from sooner.codec.calls import Codec
+from sooner.codec.codecs import ValueCodec
 from sooner.errors import InvalidInput
 from sooner.support.caching import cached_property
 

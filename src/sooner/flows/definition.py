@@ -8,7 +8,7 @@ from typing import Any, TypedDict
 
 from sooner.client.job import running
 from sooner.client.task import Enqueuer, name_of
-from sooner.codec.codecs import Codec
+from sooner.codec.calls import Codec
 from sooner.core import checks
 from sooner.core.options import RetryOn, TaskConfig
 from sooner.errors import InvalidArguments, InvalidInput

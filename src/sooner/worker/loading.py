@@ -10,7 +10,7 @@ from importlib import import_module
 from pathlib import Path
 
 from sooner.client.app import App
-from sooner.codec.codecs import Codec
+from sooner.codec.calls import Codec
 from sooner.codec.secrets import ciphers
 from sooner.errors import InvalidInput
 

@@ -19,7 +19,7 @@ from django.utils.module_loading import import_string
 
 import sooner
 from sooner.codec.annotations import signature_of
-from sooner.codec.codecs import Codec
+from sooner.codec.calls import Codec
 from sooner.core.options import TaskConfig, TaskOptions
 from sooner.integrations.django import discovery
 from sooner.integrations.django.config import is_within, read_config, refuse_django_file, store_url
