@@ -220,7 +220,7 @@ class Dispatcher:
         batches, returned = self._suspects.screen(batches, session.clock())
         if self._suspects.waiting:
             self.report(returned)
-            self._completer.catch_up()  # they must be back in line before a suspect starts
+            self._completer.catch_up()  # or a suspect's crash would count against those jobs too
             return self._suspects.start(session.clock())
         return batches
 

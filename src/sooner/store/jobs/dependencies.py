@@ -103,7 +103,7 @@ def admit(session: Session, seqs: list[int], edges: list[Edge], keys: Keys) -> l
 
 
 def admit_all(session: Session, jobs: Sequence[Row], edges: list[Edge]) -> list[LockedJob]:
-    """In batches, queue the new jobs that nothing blocks. Each is (row, coalescing key, lock)."""
+    """In batches, queue the new jobs that nothing blocks. Each is (seq, coalescing key, lock)."""
     by_child, admitted = grouped(sorted(edges), lambda edge: edge.child), []
     for start in range(0, len(jobs), BATCH):
         some = jobs[start : start + BATCH]

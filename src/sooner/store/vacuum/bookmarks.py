@@ -121,7 +121,10 @@ RUNNING = f"""{{either state = 'running' | job.ctid {{in
 
 
 def bookmarked_heads(tenant: str | None = None) -> str:
-    """Select the `seq` of each line's first job, if there is a bookmark to name the lines."""
+    """Return SQL for the `seq` of the first ready job of each tenant and kind.
+
+    Those pairs are found from the vacuum bookmark, so it selects nothing until there is one.
+    """
     return f"""
         SELECT head.seq FROM {BOOKMARK}, {READY.fronts(tenant)}, LATERAL (
             SELECT seq FROM {READY.live("known.key", "known.kind", "known.first")}

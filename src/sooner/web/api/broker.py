@@ -162,7 +162,7 @@ class Broker:
                 self._post(*self._dissolve(wants))
             else:
                 group.serve(new_polls=new_polls)
-        except Exception as error:  # Drop the group; the next pull request creates a new one.
+        except Exception as error:  # Drop the group; the next request for jobs creates a new one.
             unexpected = not isinstance(error, SoonerError)
             log.error("cannot hand out jobs: %s", error, exc_info=unexpected)
             for poll in self._dissolve(wants):
