@@ -10,7 +10,7 @@ from tests.integrations.django.sites import Site, postgres_database
 SCENARIOS = """
     from django.tasks import default_task_backend as backend
     from lab.flows import *
-    from lab.tools import heard
+    from lab.tools import heard, last_from_worker
     from sooner.core.records import Selection
 
     def steps_run_once(run, name):
@@ -41,7 +41,7 @@ SCENARIOS = """
     def flow_that_has_reacted_fails_for_good(run, name):
         result = run(reacts.enqueue(item := f"{name} reacts"))
         assert result.status == "FAILED" and result.attempts == orders(item) == 1
-        assert heard(result)[-1] == "finished FAILED KeyError"
+        assert last_from_worker(result) == "finished FAILED KeyError"
 
     def shipments(item):
         jobs = backend.app.store.jobs.find(Selection(task=ship.module_path), limit=1000)
@@ -111,7 +111,7 @@ def test_flows_run_in_sync_and_async_tasks(site):
         wait_for(lambda: backend.app.job(job.id).state not in ("ready", "running"))
         job.cancel()
         assert finished(result).status == "FAILED" and orders("cancelled") == 1
-        assert heard(result)[-1].startswith("finished FAILED"), heard(result)
+        assert last_from_worker(result).startswith("finished FAILED"), heard(result)
     """)
 
 

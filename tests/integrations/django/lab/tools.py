@@ -45,6 +45,11 @@ def heard(result):
     return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
 
 
+def last_from_worker(result):
+    """A quick worker can finish a job before its producer has sent `task_enqueued`."""
+    return [line for line in heard(result) if not line.startswith("enqueued")][-1]
+
+
 _NAMES = {
     signals.task_enqueued: "enqueued",
     signals.task_started: "started",
